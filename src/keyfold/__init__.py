@@ -1,0 +1,52 @@
+"""Scatter operators for NumPy and PyTorch: the same bits every run, accurate, and fast."""
+
+from keyfold.backends.cpu.threads import get_num_threads, set_num_threads
+from keyfold.groups import Groups
+from keyfold.ops.aggregate import aggregate, softmax, take
+from keyfold.ops.at import at
+from keyfold.ops.bincount import bincount
+from keyfold.ops.elements import (
+    scatter,
+    scatter_,
+    scatter_add,
+    scatter_add_,
+    scatter_reduce,
+    scatter_reduce_,
+)
+from keyfold.ops.explain import Explanation, explain
+from keyfold.ops.grouping import group, segments
+from keyfold.ops.rows import (
+    index_add,
+    index_add_,
+    index_reduce,
+    index_reduce_,
+    scatter_add_with_sorted,
+    scatter_add_with_sorted_,
+)
+
+__all__ = [
+    "Explanation",
+    "Groups",
+    "aggregate",
+    "at",
+    "bincount",
+    "explain",
+    "get_num_threads",
+    "group",
+    "index_add",
+    "index_add_",
+    "index_reduce",
+    "index_reduce_",
+    "scatter",
+    "scatter_",
+    "scatter_add",
+    "scatter_add_",
+    "scatter_add_with_sorted",
+    "scatter_add_with_sorted_",
+    "scatter_reduce",
+    "scatter_reduce_",
+    "segments",
+    "set_num_threads",
+    "softmax",
+    "take",
+]

@@ -1,0 +1,91 @@
+"""The one place that tells NumPy from PyTorch."""
+
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from keyfold.arrays import ndarrays
+from keyfold.dtypes import DType
+
+Array: TypeAlias = Any  # a NumPy array or a tensor; PyTorch is optional, so its type cannot be named
+Shape: TypeAlias = tuple[int, ...]
+Layout: TypeAlias = tuple[Any, Shape, Shape]  # type, shape and strides, in the library's own terms
+
+
+class Library(Hashable, Protocol):
+    """What `ndarrays` and `tensors` both provide. `like` is an array that gives the device."""
+
+    @property
+    def xp(self) -> Any:
+        """The library itself, for what NumPy and PyTorch spell alike."""
+
+    def adopt(self, value: Any, name: str, like: Array) -> Array:
+        """`value` as an array of this library, shared if possible. Refuses what would be misread."""
+
+    def dtype_of(self, array: Array) -> DType: ...
+    def parse_dtype(self, dtype: Any) -> DType: ...
+    def default_float(self) -> DType: ...
+    def bincount_type(self, weights: DType) -> DType: ...
+    def device_type(self, array: Array) -> str: ...
+    def layout(self, array: Array) -> Layout: ...
+    def decode(self, layout: Layout) -> tuple[DType, Shape, bool]:
+        """The type, the strides in bytes, and whether the byte order is foreign."""
+
+    def address(self, array: Array) -> int: ...
+    def empty(self, like: Array, shape: Shape, dtype: DType) -> Array: ...
+    def empty_like(self, array: Array) -> Array:
+        """A dense array whose axes lie in memory in the same order."""
+
+    def full(self, like: Array, shape: Shape, value: complex, dtype: DType) -> Array: ...
+    def arange(self, like: Array, stop: int) -> Array: ...
+    def cast(self, array: Array, dtype: DType) -> Array: ...
+    def copy(self, array: Array) -> Array: ...
+    def permute(self, array: Array, axes: Sequence[int]) -> Array: ...
+    def detach(self, array: Array) -> Array: ...
+    def protect(self, array: Array) -> Array:
+        """The same values, in an array through which the original cannot be changed."""
+
+    def to_host(self, array: Array) -> Any:
+        """The values as a NumPy array."""
+
+    def is_traced(self, arrays: Sequence[Array]) -> bool:
+        """Whether gradients, a transform or a compiler must see a call on these arrays."""
+
+    def may_wait(self, array: Array, invalid: str) -> bool:
+        """Whether a check of the array may be read back, rather than asserted on its device."""
+
+    def assert_async(self, condition: Array, message: str) -> None: ...
+    def check_writable(self, array: Array, name: str) -> None: ...
+    def mark_written(self, array: Array) -> None: ...
+
+
+_LIBRARIES: dict[type, Library] = {np.ndarray: ndarrays}
+
+
+def library(value: Any) -> Library:
+    """The library of an array. Lists and scalars belong to NumPy."""
+    known = _LIBRARIES.get(type(value))
+    if known is not None:
+        return known
+    if not is_tensor(value):
+        return ndarrays
+    from keyfold.arrays import tensors
+
+    _LIBRARIES[type(value)] = tensors
+    return tensors
+
+
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def unbroadcast(array: Array) -> Array:
+    """The view of `array` in which every axis that only repeats has length one."""
+    strides = library(array).layout(array)[2]
+    return array[(*(slice(None) if stride else slice(1) for stride in strides), ...)]

@@ -1,0 +1,148 @@
+"""The `Library` of NumPy arrays."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from keyfold.dtypes import BFLOAT16, BY_NAME, COMPLEX128, FLOAT64, DType
+
+xp = np
+
+_DATA_FIELD = object.__basicsize__
+_read_pointer = ctypes.c_size_t.from_address
+
+
+def adopt(value: Any, name: str, like: Any = None) -> ndarray:
+    if type(value) is ndarray:
+        return value
+    from keyfold import arrays
+
+    if arrays.is_tensor(value):
+        tensors = arrays.library(value)
+        if tensors.is_traced([value]):
+            raise TypeError(f"{name} is a tensor that needs gradients, but the result is a NumPy array")
+        return tensors.to_host(tensors.adopt(value, name, value))
+    if hasattr(value, "__dask_graph__"):
+        raise TypeError(f"{name} is a lazy array, which this call does not support; compute it first")
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill or compress it first")
+    array = np.asarray(value)
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"{name} must hold numbers of a machine type, got {type(value).__name__}")
+    return array
+
+
+def dtype_of(array: ndarray) -> DType:
+    return _from_native(array.dtype)
+
+
+def parse_dtype(dtype: Any) -> DType:
+    return BFLOAT16 if dtype == "bfloat16" else _from_native(np.dtype(dtype))
+
+
+@functools.cache
+def _from_native(dtype: np.dtype) -> DType:
+    if dtype.name not in BY_NAME:
+        raise TypeError(f"arrays of type {dtype} are not supported")
+    return BY_NAME[dtype.name]
+
+
+@functools.cache
+def native(dtype: DType) -> np.dtype:
+    if dtype is BFLOAT16:
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(dtype.name)
+
+
+def default_float() -> DType:
+    return FLOAT64
+
+
+def bincount_type(weights: DType) -> DType:
+    return COMPLEX128 if weights.kind == "c" else FLOAT64
+
+
+def device_type(array: ndarray) -> str:
+    return "numpy"
+
+
+def layout(array: ndarray) -> tuple[Any, tuple[int, ...], tuple[int, ...]]:
+    return array.dtype, array.shape, array.strides
+
+
+def decode(layout: tuple[Any, tuple[int, ...], tuple[int, ...]]) -> tuple[DType, tuple[int, ...], bool]:
+    return _from_native(layout[0]), layout[2], not layout[0].isnative
+
+
+def address(array: ndarray) -> int:
+    # The field that `PyArray_DATA` reads, fixed by NumPy's ABI. `array.ctypes.data` takes six times as long.
+    return _read_pointer(id(array) + _DATA_FIELD).value
+
+
+def empty(like: Any, shape: tuple[int, ...], dtype: DType) -> ndarray:
+    return np.empty(shape, native(dtype))
+
+
+def empty_like(array: ndarray) -> ndarray:
+    return np.empty_like(array, native(dtype_of(array)), order="C" if 0 in array.strides else "K")
+
+
+def full(like: Any, shape: tuple[int, ...], value: complex, dtype: DType) -> ndarray:
+    return np.full(shape, value, native(dtype))
+
+
+def arange(like: Any, stop: int) -> ndarray:
+    return np.arange(stop, dtype=np.int64)
+
+
+def cast(array: ndarray, dtype: DType) -> ndarray:
+    return array.astype(native(dtype), copy=False)
+
+
+def copy(array: ndarray) -> ndarray:
+    return array.copy()
+
+
+def permute(array: ndarray, axes: Sequence[int]) -> ndarray:
+    return array.transpose(axes)
+
+
+def detach(array: ndarray) -> ndarray:
+    return array
+
+
+def protect(array: ndarray) -> ndarray:
+    # Unlike a plain view, this one cannot be made writeable again.
+    return np.asarray(memoryview(array.data).toreadonly())
+
+
+def to_host(array: ndarray) -> ndarray:
+    return array
+
+
+def is_traced(arrays: Sequence[Any]) -> bool:
+    return False
+
+
+def may_wait(array: ndarray, invalid: str) -> bool:
+    return True
+
+
+def assert_async(condition: Any, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def check_writable(array: ndarray, name: str) -> None:
+    if not array.flags.writeable:
+        raise ValueError(f"{name} is read-only")
+
+
+def mark_written(array: ndarray) -> None:
+    """NumPy keeps no version counter."""

@@ -1,0 +1,175 @@
+"""The `Library` of PyTorch tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from keyfold.arrays import ndarrays
+from keyfold.dtypes import BFLOAT16, BY_NAME, FLOAT32, FLOAT64, DType
+
+xp = torch
+
+NATIVE = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
+_FROM_NATIVE = {native: dtype for dtype, native in NATIVE.items()}
+
+
+def adopt(value: Any, name: str, like: Tensor) -> Tensor:
+    if not isinstance(value, Tensor):
+        return _from_host(ndarrays.adopt(value, name)).to(like.device)
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+    if type(value) is not Tensor and _hides_its_storage(value):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass the plain tensor that it holds")
+    if value is not like and not (value.is_cpu and like.is_cpu) and value.device != like.device:
+        if value.ndim or not value.is_cpu:
+            raise ValueError(f"{name} is on {value.device}, but the result is on {like.device}")
+        return value.to(like.device)
+    return value
+
+
+def _hides_its_storage(tensor: Tensor) -> bool:
+    if isinstance(tensor, FakeTensor | FunctionalTensor):
+        return False
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _from_host(array: np.ndarray) -> Tensor:
+    from keyfold.arrays import unbroadcast
+
+    dtype = ndarrays.dtype_of(array)
+    # The copy settles what a tensor cannot have: negative strides, foreign byte order, read-only memory.
+    dense = np.array(unbroadcast(array), ndarrays.native(dtype))
+    tensor = torch.from_numpy(dense.view(np.int16 if dtype is BFLOAT16 else dtype.name))
+    return tensor.view(NATIVE[dtype]).expand(array.shape)
+
+
+def dtype_of(array: Tensor) -> DType:
+    dtype = _FROM_NATIVE.get(array.dtype)
+    if dtype is None:
+        raise TypeError(f"tensors of type {array.dtype} are not supported")
+    return dtype
+
+
+def parse_dtype(dtype: Any) -> DType:
+    if not isinstance(dtype, torch.dtype):
+        return ndarrays.parse_dtype(dtype)
+    if dtype not in _FROM_NATIVE:
+        raise TypeError(f"dtype {dtype} is not supported")
+    return _FROM_NATIVE[dtype]
+
+
+def default_float() -> DType:
+    return _FROM_NATIVE[torch.get_default_dtype()]
+
+
+def bincount_type(weights: DType) -> DType:
+    return weights if weights is FLOAT32 or weights.kind == "c" else FLOAT64
+
+
+def device_type(array: Tensor) -> str:
+    return "cpu" if array.is_cpu else array.device.type
+
+
+def layout(array: Tensor) -> tuple[Any, tuple[int, ...], tuple[int, ...]]:
+    return array.dtype, array.shape, array.stride()
+
+
+def decode(layout: tuple[Any, tuple[int, ...], tuple[int, ...]]) -> tuple[DType, tuple[int, ...], bool]:
+    dtype = _FROM_NATIVE[layout[0]]
+    return dtype, tuple(stride * dtype.itemsize for stride in layout[2]), False
+
+
+def address(array: Tensor) -> int:
+    return array.data_ptr()
+
+
+def empty(like: Tensor, shape: tuple[int, ...], dtype: DType) -> Tensor:
+    return torch.empty(shape, dtype=NATIVE[dtype], device=like.device)
+
+
+def empty_like(array: Tensor) -> Tensor:
+    return torch.empty_like(array)
+
+
+def full(like: Tensor, shape: tuple[int, ...], value: complex, dtype: DType) -> Tensor:
+    native = NATIVE[dtype]
+    if dtype.kind == "f" and torch.finfo(native).max < abs(value) < float("inf"):
+        # `torch.full` refuses a value that it would have to round to the largest number or to infinity.
+        return torch.full(shape, value, dtype=torch.float64).to(native).to(like.device)
+    return torch.full(shape, value, dtype=native, device=like.device)
+
+
+def arange(like: Tensor, stop: int) -> Tensor:
+    return torch.arange(stop, device=like.device)
+
+
+def cast(array: Tensor, dtype: DType) -> Tensor:
+    return array.to(NATIVE[dtype])
+
+
+def copy(array: Tensor) -> Tensor:
+    return array.clone(memory_format=torch.contiguous_format)
+
+
+def permute(array: Tensor, axes: Sequence[int]) -> Tensor:
+    return array.permute(tuple(axes))
+
+
+def detach(array: Tensor) -> Tensor:
+    return array.detach()
+
+
+def protect(array: Tensor) -> Tensor:
+    return array.clone()
+
+
+def to_host(array: Tensor) -> np.ndarray:
+    if array.dtype is torch.bfloat16:
+        return array.detach().view(torch.int16).numpy(force=True).view(ndarrays.native(BFLOAT16))
+    return array.numpy(force=True)
+
+
+def is_traced(arrays: Sequence[Any]) -> bool:
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return True
+    for array in arrays:
+        if array is None:
+            continue
+        if array.requires_grad and torch.is_grad_enabled():
+            return True
+        # These have no memory, or memory that does not hold their values; the dispatcher resolves them.
+        if array.is_meta or array.is_conj() or array.is_neg() or type(array) is FakeTensor:
+            return True
+    return False
+
+
+def may_wait(array: Tensor, invalid: str) -> bool:
+    if torch.compiler.is_compiling() or array.is_meta:
+        return False
+    if array.device.type not in ("cuda", "npu"):
+        return True
+    return invalid == "raise" and not torch.get_device_module(array.device).is_current_stream_capturing()
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def check_writable(array: Tensor, name: str) -> None:
+    """Tensors have no read-only flag."""
+
+
+def mark_written(array: Tensor) -> None:
+    torch._C._increment_version((array,))

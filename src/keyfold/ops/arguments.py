@@ -1,0 +1,200 @@
+"""Checks and conversions that the public functions share."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from keyfold.arrays import Array, Library, is_array, library, ndarrays
+from keyfold.dtypes import INT64, DType, is_lossless
+from keyfold.execute import solve
+from keyfold.groups import Groups, adopt_groups, entry_count, entry_keys
+from keyfold.problem import Extent, Index
+from keyfold.reductions import REDUCTIONS
+
+SCATTER_REDUCTIONS = ("sum", "prod", "mean", "amin", "amax")
+_INVALID = ("raise", "skip", "assert")
+_SCALARS = (int, float, complex, np.generic)
+
+
+def pick_library(*values: Any) -> tuple[Library, Array]:
+    """The library of the first array among `values`, and that array, which gives the device."""
+    for value in values:
+        array = value._offsets if isinstance(value, Groups) else value
+        if is_array(array):
+            return library(array), array
+    return ndarrays, None
+
+
+def read_target(value: Any, name: str, in_place: bool, *others: Any) -> tuple[Library, Array]:
+    lib, like = pick_library(value, *others)
+    if in_place and like is not value:
+        raise TypeError(f"{name} must be an array or a tensor to be written to, got {type(value).__name__}")
+    target = lib.adopt(value, name, like)
+    if in_place:
+        lib.check_writable(target, name)
+    return lib, target
+
+
+def check_choice(value: Any, name: str, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_defined(reduce: str, dtype: DType) -> None:
+    if dtype.kind == "c" and REDUCTIONS[reduce].compares:
+        raise TypeError(f"reduce={reduce!r} is not defined for {dtype}")
+
+
+def read_int(value: Any, name: str) -> int:
+    if type(value) is int or type(value).__name__ == "SymInt":  # a traced length must stay symbolic
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return operator.index(value)
+
+
+def read_length(value: Any, name: str) -> int:
+    length = read_int(value, name)
+    if length < 0:
+        raise ValueError(f"{name} must not be negative, got {length}")
+    return length
+
+
+def read_dim(dim: Any, rank: int) -> int:
+    """The axis counted from the front. A 0-d array has the axes 0 and -1, as in PyTorch."""
+    axis, axes = read_int(dim, "dim"), rank or 1
+    if not -axes <= axis < axes:
+        raise IndexError(f"dim {axis} is out of range for an array of rank {rank}")
+    return axis % axes
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, _SCALARS)
+
+
+def is_literal(value: Any) -> bool:
+    """Whether `value` is written in Python numbers, and so has no machine type of its own."""
+    return isinstance(value, (*_SCALARS, list, tuple, range))
+
+
+def read_scalar(value: Any, name: str, dtype: DType) -> complex:
+    """A Python number that rounds to a floating `dtype`, or is exact in any other."""
+    number = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(number, int | float | complex):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if dtype.kind == "c":
+        return complex(number)
+    if not isinstance(number, complex):
+        if dtype.inexact:
+            return float(number)
+        if (isinstance(number, int) or number.is_integer()) and dtype.holds(int(number)):
+            return int(number)
+    raise TypeError(f"{name} = {value!r} is not a value of {dtype}")
+
+
+def read_data(lib: Library, value: Any, name: str, like: Array, dtype: DType) -> Array:
+    """`value` as an array. Python numbers take `dtype`; arrays keep their own type."""
+    if is_scalar(value):
+        return lib.full(like, (), read_scalar(value, name, dtype), dtype)
+    if not is_literal(value):
+        return lib.adopt(value, name, like)
+    array = ndarrays.adopt(value, name)
+    given = ndarrays.dtype_of(array)
+    if dtype.inexact and (given.kind != "c" or dtype.kind == "c"):
+        return lib.adopt(array.astype(np.float32 if dtype.name == "bfloat16" else dtype.name), name, like)
+    if given.inexact or not (
+        dtype.holds(int(array.min(initial=0))) and dtype.holds(int(array.max(initial=0)))
+    ):
+        # Item by item, because NumPy has already rounded large integers that stood beside floats.
+        items = np.ndenumerate(np.asarray(value, dtype=object))
+        exact = [read_scalar(item, f"{name}{list(position)}", dtype) for position, item in items]
+        array = np.array(exact, dtype.name).reshape(array.shape)
+    return lib.adopt(array.astype(dtype.name), name, like)
+
+
+def read_source(lib: Library, value: Any, name: str, target: Array) -> Array:
+    """`value` as an array whose type casts to the target's without loss."""
+    dtype = lib.dtype_of(target)
+    if is_literal(value):
+        return lib.cast(read_data(lib, value, name, target, dtype), dtype)
+    src = lib.adopt(value, name, target)
+    given = lib.dtype_of(src)
+    if given is not dtype and not is_lossless(given, dtype):
+        raise TypeError(f"{name} of type {given} does not cast to {dtype} without loss; convert it first")
+    return src
+
+
+def read_index(
+    lib: Library,
+    value: Any,
+    name: str,
+    like: Array,
+    size: int | None,
+    invalid: str,
+    ignore: Any = None,
+    entries: int | None = None,
+    kinds: str = "iu",
+) -> Index:
+    """An index into `size` places; without a size, pass the result to `with_default_size`.
+
+    `entries` is the length that the call expects, which segments take as theirs.
+    """
+    if invalid != "raise":
+        check_choice(invalid, "invalid", _INVALID)
+    if ignore is not None:
+        ignore = read_int(ignore, "ignore_index")
+    if isinstance(value, Groups):
+        return _read_groups(adopt_groups(value, lib, name, like), name, size, ignore, entries)
+    array = lib.adopt(value, name, like)
+    dtype = lib.dtype_of(array)
+    if dtype.kind not in kinds:
+        if is_array(value) or 0 not in array.shape:
+            raise TypeError(f"{name} must hold integers, got {dtype}")
+        array = lib.cast(array, INT64)  # an empty list
+    if ignore is not None and not dtype.holds(ignore):
+        ignore = None
+    return Index(array, 0 if size is None else size, name, array.shape, invalid, ignore)
+
+
+def _read_groups(
+    groups: Groups, name: str, size: int | None, ignore: int | None, entries: int | None
+) -> Index:
+    if size is None:
+        size = groups.size
+    elif groups.size > size:
+        raise ValueError(f"{name} was grouped for size {groups.size}, but there is room for only {size}")
+    if entries is None or groups._keys is not None:
+        entries = entry_count(groups)
+    elif groups._stop is None:
+        library(groups._offsets).assert_async(groups._offsets[-1] <= entries, "offsets pass the last entry")
+    elif groups._stop > entries:
+        raise ValueError(f"the offsets of {name} end at {groups._stop}, but there are only {entries} entries")
+    if ignore is not None and 0 <= ignore < groups.size:
+        return Index(entry_keys(groups, entries), size, name, (entries,), "skip", ignore)
+    return Index(groups, size, name, (entries,), "skip")
+
+
+def with_default_size(lib: Library, index: Index, given: Any) -> Index:
+    """`index`, read from `given`, sized to its largest value unless `given` was a `Groups`."""
+    if isinstance(given, Groups):
+        return index
+    size = solve(lib, Extent(index), index.values)
+    return Index(index.values, size, index.name, index.shape, "skip", index.ignore)  # it is checked now
+
+
+def check_flat(index: Index) -> None:
+    if len(index.shape) != 1:
+        raise ValueError(f"{index.name} must be 1-D, got shape {tuple(index.shape)}")
+
+
+def flattened(index: Index) -> Index:
+    if len(index.shape) == 1:
+        return index
+    values = index.array.reshape(-1)
+    return Index(values, index.size, index.name, index.shape, index.invalid, index.ignore, index.wrap)
+
+
+def replace_axis(shape: tuple[int, ...], dim: int, length: int) -> tuple[int, ...]:
+    return (*shape[:dim], length, *shape[dim + 1 :])

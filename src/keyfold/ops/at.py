@@ -1,0 +1,128 @@
+"""NumPy's `ufunc.at`, for integer indices."""
+
+import itertools
+import math
+from typing import Any
+
+from keyfold.arrays import Array, Library
+from keyfold.dtypes import keeps_kind
+from keyfold.execute import solve
+from keyfold.form import overlaps_itself
+from keyfold.groups import Groups
+from keyfold.ops.arguments import (
+    SCATTER_REDUCTIONS,
+    check_choice,
+    check_defined,
+    flattened,
+    read_data,
+    read_index,
+    read_target,
+)
+from keyfold.problem import Index, Ravel, Scatter
+
+# Up to this many outputs an update, copying a whole view costs less than sorting the updates.
+_COPY_RATIO = 16
+
+
+def at(array: Array, indices: Any, values: Any, reduce: str = "sum", *, invalid: str = "raise") -> None:
+    """Reduce `values` into `array[indices]` in place, once for each time that an index occurs.
+
+    It stands for `np.add.at`, `np.multiply.at`, `np.minimum.at` and `np.maximum.at`. `indices` is an
+    integer array, or a tuple of integer arrays that broadcast, slices and an ellipsis. Negative indices
+    count from the end.
+    """
+    check_choice(reduce, "reduce", SCATTER_REDUCTIONS)
+    lib, target = read_target(array, "array", True)
+    dtype = lib.dtype_of(target)
+    check_defined(reduce, dtype)
+    src = read_data(lib, values, "values", target, dtype)
+    if not keeps_kind(lib.dtype_of(src), dtype):
+        raise TypeError(f"values of type {lib.dtype_of(src)} do not cast to {dtype} by the same_kind rule")
+    view, keys, place = _apply_slices(lib, target, indices, invalid)
+    shape = _broadcast_indices(lib, keys)
+    row = tuple(view.shape[len(keys) :])
+    src = _line_up(lib, src, shape, row, place)
+    keys = [flattened(key) for key in keys]
+    if len(keys) == 1:
+        solve(lib, Scatter(view, 0, keys[0], src, reduce, True, True), view, src)
+    else:
+        _at_joint(lib, view, keys, src, reduce)
+
+
+def _apply_slices(lib: Library, target: Array, indices: Any, invalid: str) -> tuple[Array, list[Index], int]:
+    """The sliced view with its indexed axes first, their indices, and where NumPy puts the indices' shape."""
+    items = list(indices) if isinstance(indices, tuple) else [indices]
+    written = [number for number, item in enumerate(items) if not isinstance(item, slice) and item is not ...]
+    ellipses = [number for number, item in enumerate(items) if item is ...]
+    missing = target.ndim - len(items) + len(ellipses)
+    if missing < 0 or len(ellipses) > 1:
+        raise IndexError(f"too many indices for an array of rank {target.ndim}")
+    gap = ellipses[0] if ellipses else len(items)
+    items[gap : gap + 1] = [slice(None)] * missing
+    axes = [axis for axis, item in enumerate(items) if not isinstance(item, slice)]
+    view = target[(*(item if isinstance(item, slice) else slice(None) for item in items), ...)]
+    if not axes:
+        return view[None], [read_index(lib, 0, "indices", target, 1, invalid)], 0
+    keys = []
+    for number, axis in zip(written, axes, strict=True):
+        name = f"indices[{number}]" if isinstance(indices, tuple) else "indices"
+        key = read_index(lib, items[axis], name, target, target.shape[axis], invalid)
+        key.wrap = not isinstance(items[axis], Groups)
+        keys.append(key)
+    adjacent = written[-1] - written[0] == len(written) - 1
+    others = [axis for axis in range(target.ndim) if axis not in axes]
+    return lib.permute(view, axes + others), keys, axes[0] if adjacent else 0
+
+
+def _broadcast_indices(lib: Library, keys: list[Index]) -> tuple[int, ...]:
+    shapes = [tuple(key.shape) for key in keys]
+    try:
+        shape = tuple(lib.xp.broadcast_shapes(*shapes))
+    except (ValueError, RuntimeError):
+        raise ValueError(f"indices of shapes {shapes} do not broadcast") from None
+    for key in keys:
+        if key.shape != shape:
+            key.values, key.shape = lib.xp.broadcast_to(key.array, shape), shape
+    return shape
+
+
+def _line_up(lib: Library, src: Array, shape: tuple[int, ...], row: tuple[int, ...], place: int) -> Array:
+    """The values as one row for each entry. They come shaped as `array[indices]`, or broadcast to that."""
+    terms = (*row[:place], *shape, *row[place:])
+    if src.ndim > len(terms) or any(
+        a not in (1, b) for a, b in zip(src.shape[::-1], terms[::-1], strict=False)
+    ):
+        raise ValueError(f"values of shape {tuple(src.shape)} do not broadcast to {terms}")
+    end = place + len(shape)
+    axes = [*range(place, end), *range(place), *range(end, len(terms))]
+    return lib.permute(lib.xp.broadcast_to(src, terms), axes).reshape(math.prod(shape), *row)
+
+
+def _at_joint(lib: Library, view: Array, keys: list[Index], src: Array, reduce: str) -> None:
+    count, strides = len(keys), lib.layout(view)[2]
+    order = sorted(range(count), key=lambda axis: -abs(strides[axis]))
+    view, keys = lib.permute(view, [*order, *range(count, view.ndim)]), [keys[axis] for axis in order]
+    sizes, row = view.shape[:count], view.shape[count:]
+    size = math.prod(sizes)
+    flat_keys = solve(lib, Ravel(tuple(keys)), src)
+
+    def reduce_into(rows: Array, slots: Array) -> Array:
+        index = Index(slots, rows.shape[0], "indices", slots.shape, "skip")
+        solve(lib, Scatter(rows, 0, index, src, reduce, True, True), rows, src)
+        return rows
+
+    steps = [(strides[axis], length) for axis, length in zip(order, sizes, strict=True) if length > 1]
+    if all(outer[0] == inner[0] * inner[1] for outer, inner in itertools.pairwise(steps)):
+        reduce_into(view.reshape(size, *row), flat_keys)  # the axes merge, so this is a view
+        return
+    traced = lib.is_traced([view, src])
+    if not traced and overlaps_itself(lib, lib.layout(view)):
+        raise ValueError("array overlaps itself, as an expanded array does; copy it first")
+    if traced or size <= _COPY_RATIO * src.shape[0] or not lib.may_wait(view, keys[0].invalid):
+        view[...] = reduce_into(lib.copy(view).reshape(size, *row), flat_keys).reshape(view.shape)
+        return
+    touched = lib.xp.unique(flat_keys[flat_keys >= 0])
+    where = lib.xp.unravel_index(touched, sizes)
+    view[where] = reduce_into(
+        view[where], lib.xp.where(flat_keys < 0, -1, lib.xp.searchsorted(touched, flat_keys))
+    )
