@@ -1,0 +1,82 @@
+"""Fixtures that run a test in several places. `-k numpy`, `-k cpu` and `-k triton` choose among them."""
+
+import importlib
+import os
+import zlib
+from dataclasses import replace
+
+import hypothesis
+import numpy as np
+import pytest
+
+import keyfold as kf
+import support
+from keyfold import backends
+
+# Triton reads this when it is first imported.
+if not support.accelerators():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+collect_ignore = ["ascend"]  # it needs an environment of its own
+
+hypothesis.settings.register_profile(
+    "keyfold",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("keyfold")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="run every outside case, not a quick subset")
+
+
+def pytest_generate_tests(metafunc):
+    if "forced" in metafunc.fixturenames:
+        places = [
+            replace(place, strategy=strategy)
+            for place in (support.NUMPY, *support.TRITON)
+            for strategy in (None, *_strategies(place.kernels))
+        ]
+        metafunc.parametrize("forced", places, indirect=True, ids=str)
+
+
+def _strategies(kernels):
+    try:
+        return importlib.import_module(f"keyfold.backends.{kernels}.plan").STRATEGIES
+    except ModuleNotFoundError:
+        return ()
+
+
+def _enter(place):
+    with backends.force(place.kernels, place.strategy):
+        yield place
+
+
+@pytest.fixture(params=[support.NUMPY, support.TORCH_CPU, *support.TRITON], ids=str)
+def backend(request):
+    """Each library with each back end that serves it, as a `support.Backend`."""
+    yield from _enter(request.param)
+
+
+@pytest.fixture
+def forced(request):
+    """Each back end with its own choice of strategy, then with each one forced wherever it is valid."""
+    yield from _enter(request.param)
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the name of the test's function, so a failure recurs with the same data in every place."""
+    return np.random.default_rng(zlib.crc32(request.node.originalname.encode()))
+
+
+@pytest.fixture
+def set_threads():
+    """`kf.set_num_threads`, undone after the test."""
+    before = kf.get_num_threads()
+    yield kf.set_num_threads
+    kf.set_num_threads(before)
