@@ -1,0 +1,1 @@
+"""`keyfold bench`: one registry of workloads, timed beside their peers. See docs/benchmarking.md."""

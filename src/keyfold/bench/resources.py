@@ -1,0 +1,121 @@
+"""Measurements that have no peer: start-up, growth and extra memory."""
+
+import dataclasses
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keyfold.bench.inputs import Inputs
+from keyfold.bench.machine import Machine
+from keyfold.bench.measure import QUICK, Session, bound_keyfold, compare
+from keyfold.bench.results import Figure, Result
+from keyfold.bench.settings import Settings
+
+_WARM_STARTS = 3
+_GROWTH = 10
+
+# Arguments: the device, the number of entries, and the call. NumPy and PyTorch load before the clock starts.
+_START_UP = """
+import json, sys, time
+import numpy as np
+
+device, entries, call = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+arrays = dict(index=np.arange(entries) % 999, src=np.ones((entries, 64), "f4"), out=np.ones((999, 64), "f4"))
+wait = lambda: None
+if device != "cpu":
+    import torch
+    arrays = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+    wait = getattr(torch, device).synchronize
+wait()
+start = time.perf_counter()
+import keyfold as kf
+imported = time.perf_counter()
+eval(call, {"kf": kf, **arrays})
+wait()
+print(json.dumps([imported - start, time.perf_counter() - imported]))
+"""
+
+
+def start_up(call: str, session: Session) -> Result:
+    """Times `call`, on `index`, `src` and `out`, in new processes that share a new compile cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"NUMBA_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
+        environment["OMP_NUM_THREADS"] = str(session.machine.threads)
+
+        def start(entries: int) -> list[float]:
+            command = [sys.executable, "-c", _START_UP, session.machine.device, str(entries), call]
+            return json.loads(
+                subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+            )
+
+        def compiled() -> int:
+            return sum(path.suffix in (".nbc", ".ttir") for path in Path(cache).rglob("*"))
+
+        cold, kernels = start(100_000)[1], compiled()
+        warm = float(np.median([sum(start(100_000)) for _ in range(_WARM_STARTS)]))
+        start(100_003)
+        figures = [
+            Figure("first call, empty cache", cold, "s"),
+            Figure("import and first call, warm", warm, "s"),
+            Figure("kernels compiled", kernels, ""),
+            Figure("more for another length", compiled() - kernels, ""),
+        ]
+    return Result(workload=call, figures=figures)
+
+
+def growth(workload: Any, session: Session) -> Result:
+    """keyfold on ten times the workload's entries, beside its time on the workload itself."""
+    before = compare(workload, session, with_peers=False)
+    after = compare(
+        dataclasses.replace(workload, entries=_GROWTH * workload.entries), session, with_peers=False
+    )
+    small, large = before.seconds(), after.seconds()
+    if small and large:
+        after.figures.append(Figure(f"time for {_GROWTH}x the entries", large / small, "x"))
+    return before if before.faults else after
+
+
+def extra_memory(workload: Any, session: Session) -> Result:
+    """The peak beyond inputs and result, in a new process, where no workspace is left from earlier calls."""
+    settings, machine = session.inputs.settings, session.machine
+    bound_keyfold(workload, session, _library(settings))()  # so that the new process need not compile
+    session.inputs.clear()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        extra = pool.submit(_peak_bytes, workload, settings, machine.threads).result()
+    figures = [Figure("extra memory", extra, "B")]
+    if hasattr(workload, "entries"):
+        figures.append(Figure("for each entry", extra / workload.entries, "B"))
+    return Result(workload=repr(workload), figures=figures)
+
+
+def _library(settings: Settings) -> str:
+    return "numpy" if settings.on_host else "torch"  # tracemalloc sees NumPy's and Numba's arrays
+
+
+def _peak_bytes(workload: Any, settings: Settings, threads: int) -> int:
+    import keyfold
+
+    machine = Machine(settings.device, threads)
+    call = bound_keyfold(workload, Session(machine, Inputs(settings), 0, QUICK), _library(settings))
+    if not settings.on_host:
+        memory = getattr(machine.module("torch"), settings.device)
+        before = memory.memory_allocated()
+        memory.reset_peak_memory_stats()
+        result = call()
+        peak = memory.max_memory_allocated() - before
+    else:
+        keyfold.aggregate([1.0], [0], size=1)  # loads the compiler, whose memory is not the call's
+        tracemalloc.start()
+        result = call()
+        peak = tracemalloc.get_traced_memory()[1]
+    in_place = getattr(workload, "in_place", False) or getattr(workload, "result", "") == "in place"
+    return max(0, peak - (0 if in_place else result.nbytes))
