@@ -1,0 +1,235 @@
+"""The `Backend` of Triton: describes a problem as a job, finds its plan and runs it on the arrays."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from keyfold.arrays import Array, Layout, Library, tensors
+from keyfold.backends import announce, forced_strategy
+from keyfold.backends.triton import plan as plans
+from keyfold.backends.triton.chip import Chip, chip_for
+from keyfold.backends.triton.job import GroupsSpec, IndexRules, IndexSpec, Job, dense
+from keyfold.backends.triton.keys import record_bounds
+from keyfold.backends.triton.launch import run
+from keyfold.backends.triton.plan import Plan
+from keyfold.backends.triton.recipe import Recipe
+from keyfold.dtypes import BY_NAME, INT64, UINT64, DType, position_type
+from keyfold.faults import BadData
+from keyfold.form import Form, Operand
+from keyfold.groups import Groups
+from keyfold.problem import MAX_BINS, Dots, Fresh, Histogram, Index, Ravel, Scatter, Take
+
+_cached = functools.lru_cache(maxsize=1024)
+_UNUSED = (None,) * 7  # the slots between `Slot.OUT` and `Slot.INDEX`
+
+
+def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) -> None:
+    index, gather, target, device = problem.index, problem.gather, problem.target, out.device
+    values, chip = index.values, chip_for(device)
+    rows = gather and gather.array
+    fresh = type(target) is Fresh
+    if isinstance(values, Groups):
+        arrays = values._offsets, values._order
+        keys: Any = GroupsSpec(values.size, None if values._order is None else lib.dtype_of(values._order))
+    else:
+        arrays, keys = (None, None, values), _rules(index)  # type: ignore[assignment]
+    plan = _plan_scatter(
+        form,
+        keys,
+        gather and _spec(lib.layout(rows), _rules(gather)),
+        _waits(lib, out, index, gather),
+        problem.reduce,
+        problem.include_self,
+        problem.in_place,
+        _fill_bits(repr(target.fill), target.dtype) if fresh else (0, 0),
+        problem.omit_nan,
+        problem.return_arg,
+        chip,
+        forced_strategy.get(),
+    )
+    announce("triton", plan)
+    base = None if fresh else target
+    run(plan.recipe, chip, device, out, problem.src, base, problem.weights, arg, rows, *arrays)
+
+
+@_cached
+def _plan_scatter(
+    form: Form,
+    keys: IndexRules | GroupsSpec,
+    gather: IndexSpec | None,
+    waits: bool,
+    reduce: str,
+    include_self: bool,
+    in_place: bool,
+    fill: tuple[int, int],
+    omit_nan: bool,
+    return_arg: bool,
+    chip: Chip,
+    forced: str | None,
+) -> Plan:
+    job = Job(
+        form.batch,
+        form.entries,
+        form.width,
+        form.size,
+        form.out,
+        form.src,
+        (IndexSpec(form.index, keys),) if form.index and isinstance(keys, IndexRules) else (),
+        waits,
+        reduce,
+        include_self,
+        in_place,
+        form.base,
+        fill,
+        keys if isinstance(keys, GroupsSpec) else None,
+        gather,
+        form.weights,
+        omit_nan,
+        return_arg,
+    )
+    return plans.plan_scatter(job, chip, forced)
+
+
+def take(lib: Library, problem: Take, form: Form, out: Array) -> None:
+    index, values = problem.index, problem.index.array
+    spec = IndexSpec(form.index, _rules(index)) if form.index else _spec(lib.layout(values), _rules(index))
+    job = Job(
+        form.batch, form.entries, form.width, form.rows, form.out, form.src, (spec,), _waits(lib, out, index)
+    )
+    _solve(plans.plan_take, job, out, problem.src, *_UNUSED[1:], values)
+
+
+def dots(lib: Library, problem: Dots, out: Array) -> None:
+    index, gather = problem.index, problem.gather
+    values, rows = index.array, gather and gather.array
+    left, right = (_operand(lib.layout(array), 1, 0, 2) for array in (problem.left, problem.right))
+    job = Job(
+        out.shape[1],
+        out.shape[0],
+        problem.left.shape[2],
+        index.size,
+        _operand(lib.layout(out), 1, 0),
+        left,
+        (_spec(lib.layout(values), _rules(index)),),
+        _waits(lib, out, index, gather),
+        gather=gather and _spec(lib.layout(rows), _rules(gather)),
+        weights=right,
+    )
+    _solve(plans.plan_dots, job, out, problem.left, None, problem.right, None, rows, None, None, values)
+
+
+def histogram(lib: Library, problem: Histogram) -> Array:
+    inputs, weights = problem.inputs, problem.weights
+    arrays = [index.array for index in inputs]
+    rules = [_rules(index) for index in inputs]
+    if problem.grows:
+        low, high = bounds(lib, inputs[0])
+        if high >= MAX_BINS or (low < 0 and rules[0].strict):
+            raise BadData
+        rules[0] = rules[0]._replace(size=max(high + 1, rules[0].size), strict=False)
+    (batch, entries), bins = arrays[0].shape, math.prod([each.size for each in rules])
+    out = lib.empty(arrays[0], (batch, bins), problem.dtype)
+    job = Job(
+        batch,
+        entries,
+        1,
+        bins,
+        dense(problem.dtype, bins),
+        None if weights is None else _operand(lib.layout(weights), 0, 1),
+        tuple([_spec(lib.layout(array), each) for array, each in zip(arrays, rules, strict=True)]),
+        _waits(lib, out, *inputs),
+    )
+    _solve(plans.plan_scatter, job, out, weights, *_UNUSED[1:], *arrays, forced=forced_strategy.get())
+    return out
+
+
+def ravel(lib: Library, problem: Ravel) -> Array:
+    arrays = [index.array for index in problem.indices]
+    out = lib.empty(arrays[0], arrays[0].shape, INT64)
+    _solve(plans.plan_ravel, _flat_job(lib, out, *problem.indices), out, *_UNUSED, *arrays, announced=False)
+    return out
+
+
+def group(lib: Library, index: Index) -> Groups:
+    values = index.array
+    dtype = position_type(max(values.shape[0], index.size))
+    keys, order = (lib.empty(values, values.shape, dtype) for _ in range(2))
+    offsets = lib.empty(values, (index.size + 1,), INT64)
+    _solve(plans.plan_group, _flat_job(lib, keys, index), keys, *_UNUSED[2:], offsets, order, values)
+    return Groups(offsets, order, keys)
+
+
+def bounds(lib: Library, index: Index) -> tuple[int, int]:
+    values = index.array
+    chip = chip_for(values.device)
+    spec = _spec(lib.layout(values), IndexRules(0, False, index.ignore))
+    recipe, programs = _plan_bounds(spec, (1, *values.shape)[-2:], chip)
+    if not programs:
+        return 0, -1
+    found = lib.empty(values, (programs, 2), INT64)
+    run(recipe, chip, values.device, found, *_UNUSED, values)
+    lows, highs = lib.to_host(found).T
+    low, high = int(lows.min()), int(highs.max())
+    bias = 1 << 63 if spec.operand.dtype is UINT64 else 0
+    return (low + bias, high + bias) if low <= high else (0, -1)
+
+
+@_cached
+def _plan_bounds(index: IndexSpec, shape: tuple[int, int], chip: Chip) -> tuple[Recipe, int]:
+    recipe = Recipe(chip.most_programs)
+    return recipe, record_bounds(recipe, chip, index, *shape)
+
+
+def _solve(
+    planner: Callable[..., Plan], job: Job, out: Array, *arrays: Array, announced: bool = True, **choices: Any
+) -> None:
+    chip = chip_for(out.device)
+    plan = _plan(planner, job, chip, **choices)
+    if announced:
+        announce("triton", plan)
+    run(plan.recipe, chip, out.device, out, *arrays)
+
+
+@_cached
+def _plan(planner: Callable[..., Plan], job: Job, chip: Chip, **choices: Any) -> Plan:
+    return planner(job, chip, **choices)
+
+
+def _flat_job(lib: Library, out: Array, *indices: Index) -> Job:
+    specs = tuple([_spec(lib.layout(index.array), _rules(index)) for index in indices])
+    size = math.prod([index.size for index in indices])
+    return Job(1, out.shape[0], 1, size, dense(lib.dtype_of(out), 0), None, specs, _waits(lib, out, *indices))
+
+
+def _rules(index: Index) -> IndexRules:
+    return IndexRules(index.size, index.invalid != "skip", index.ignore, index.wrap, index.ascends)
+
+
+def _waits(lib: Library, like: Array, *indices: Index | None) -> bool:
+    return any(index is not None and lib.may_wait(like, index.invalid) for index in indices)
+
+
+@_cached
+def _spec(layout: Layout, rules: IndexRules) -> IndexSpec:
+    """Of a 1-D index, or a 2-D one with a batch in each row."""
+    return IndexSpec(_operand(layout, *((None, 0) if len(layout[1]) == 1 else (0, 1))), rules)
+
+
+@_cached
+def _operand(layout: Layout, batch: int | None, entry: int, column: int | None = None) -> Operand:
+    """Of an array with the given axes."""
+    dtype, strides, _ = tensors.decode(layout)
+    steps = [0 if axis is None or layout[1][axis] == 1 else strides[axis] for axis in (batch, entry, column)]
+    return Operand(dtype, steps[0], steps[1], steps[2], False, 0, 0)
+
+
+@_cached
+def _fill_bits(fill: str, dtype: DType) -> tuple[int, int]:
+    """`fill` comes as text, which tells -0.0 from 0.0 and finds a NaN in the cache."""
+    number = complex(fill) if dtype.kind == "c" else float(fill) if dtype.inexact else int(fill)
+    value = tensors.full(torch.empty(0, device="cpu"), (1,), number, dtype)
+    bits = value.view(tensors.NATIVE[BY_NAME[f"int{8 * dtype.real.itemsize}"]]).tolist()
+    return bits[0], bits[-1]

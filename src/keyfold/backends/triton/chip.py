@@ -1,0 +1,71 @@
+"""The facts about a device that plans depend on, and the one place where they are chosen."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True, eq=False)
+class Chip:
+    """The order of additions follows from `piece` and `terms` alone; all other sizes are only schedule."""
+
+    name: str
+    cores: int
+    most_programs: int = 1 << 20  # in one launch
+    has_float64: bool = True
+    has_atomics: bool = True  # on 32- and 64-bit integers
+    maps_host_memory: bool = False  # kernels can write to pinned memory
+    shared_bytes: int = 0  # for the tables of one program, through `nvidia.shared`; 0 if there is no such way
+    threads: int = 32  # of a warp
+    load_bytes: int = 16  # of one thread's widest load
+    block: int = 1024  # elements in a tile of the kernels that only stream
+    piece: int = 128  # terms in a piece of a long run, and pieces in a piece of the next level
+    terms: int = 8  # of a run that are loaded at once; at least `piece / 16`, for the accuracy promise
+    longest_sort: int = (1 << 31) - 1  # that `torch.sort` takes
+    fits_tiles: bool = (
+        False  # shrink tiles to the problem: where an idle lane costs and a new variant is free
+    )
+    own_plan: Callable[..., Any] | None = None  # `(job, chip, forced) -> Plan | None`, asked first
+
+
+H100 = Chip("H100", cores=132, maps_host_memory=True, shared_bytes=227 * 1024)
+MI300 = Chip("MI300", cores=304, threads=64)
+# Each operation is one NumPy call whatever its size, so tiles are large.
+INTERPRETER = Chip(
+    "interpreter", cores=2, most_programs=3, threads=1024, block=1 << 16, terms=128, fits_tiles=True
+)
+
+_forced: ContextVar[Chip | None] = ContextVar("chip", default=None)
+
+
+def chip_for(device: torch.device) -> Chip:
+    return _forced.get() or _detect(device)
+
+
+@contextmanager
+def force_chip(chip: Chip) -> Iterator[None]:
+    """For tests and `explain`: plan for `chip`, whatever the device is."""
+    token = _forced.set(chip)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+@functools.cache
+def _detect(device: torch.device) -> Chip:
+    if device.type == "cpu":
+        return INTERPRETER
+    if device.type == "npu":
+        return importlib.import_module("keyfold.backends.triton.ascend.chips").detect(device)
+    facts = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return replace(MI300, name=facts.name, cores=facts.multi_processor_count, threads=facts.warp_size)
+    shared_bytes = facts.shared_memory_per_block_optin
+    return replace(H100, name=facts.name, cores=facts.multi_processor_count, shared_bytes=shared_bytes)

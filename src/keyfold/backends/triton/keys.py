@@ -1,0 +1,219 @@
+"""Reading and checking indices, and the terms that they select."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from keyfold.backends.triton.chip import Chip
+from keyfold.backends.triton.combine import as_term, lift, multiply
+from keyfold.backends.triton.jit import device_function, kernel
+from keyfold.backends.triton.job import IndexSpec, Job
+from keyfold.backends.triton.recipe import Buffer, Recipe, Slot
+from keyfold.backends.triton.views import (
+    View,
+    address,
+    count_units,
+    cover,
+    first_unit,
+    load,
+    locate,
+    view,
+)
+from keyfold.dtypes import INT32, INT64
+
+
+class IndexView(NamedTuple):
+    array: View
+    size: int
+    ignore: int | None
+    wrap: bool
+    strict: bool
+    narrow: bool  # its values and its size fit in 32 bits, which halves the arithmetic
+
+
+class Check(NamedTuple):
+    """What a kernel does about a bad index: set the flag, assert, or (with neither) nothing."""
+
+    flag: Buffer | None
+    asserts: bool
+
+
+class Source(NamedTuple):
+    """The terms `weights[j] * src[gather[j]]`."""
+
+    src: View | None
+    weights: View | None
+    gather: IndexView | None
+
+
+UNCHECKED = Check(None, False)
+
+
+def index_view(slot: int, index: IndexSpec, batch: int = 0, width: int = 0) -> IndexView:
+    rules, dtype = index.rules, index.operand.dtype
+    ignore = rules.ignore if rules.ignore is None or rules.ignore < 1 << 63 else rules.ignore - (1 << 64)
+    narrow = dtype.itemsize <= 4 and rules.size < 1 << 31
+    values = view(slot, index.operand, batch, width)
+    return IndexView(values, rules.size, ignore, rules.wrap and dtype.kind == "i", rules.strict, narrow)
+
+
+def indices_for(job: Job) -> tuple[IndexView, ...]:
+    return tuple(
+        index_view(Slot.INDEX + number, index, job.batch, job.width)
+        for number, index in enumerate(job.indices)
+    )
+
+
+def source_for(job: Job) -> Source:
+    return Source(
+        job.src and view(Slot.SRC, job.src, job.batch, job.width),
+        job.weights and view(Slot.WEIGHTS, job.weights, job.batch, job.width),
+        job.gather and index_view(Slot.GATHER, job.gather),
+    )
+
+
+def check_for(job: Job) -> Check:
+    """The check of the indices and `gather`."""
+    strict = any(index and index.rules.strict for index in (*job.indices, job.gather))
+    return alarm(job.waits) if strict else UNCHECKED
+
+
+def alarm(waits: bool) -> Check:
+    return Check(Buffer(Slot.FLAG, INT32), False) if waits else Check(None, True)
+
+
+class KeyStore(NamedTuple):
+    """Where keys are written: `key - bias`, and `dropped - bias` for an entry with no key."""
+
+    keys: View
+    bias: int
+    dropped: int
+
+
+def record_keys(recipe: Recipe, chip: Chip, job: Job, check: Check, out: KeyStore | None = None) -> None:
+    """One pass over the indices, which checks them, writes their joint keys, or does both."""
+    if out is None and check == UNCHECKED:
+        return
+    extents, block, units = cover(chip, job.own_batch, job.entries, job.own_width)
+    ascends = job.ascends and not job.drops
+    args = indices_for(job), source_for(job).gather, out, check, extents, ascends, block
+    recipe.launch(read_keys, units, *args, check=check)
+
+
+def record_bounds(recipe: Recipe, chip: Chip, index: IndexSpec, batch: int, entries: int) -> int:
+    """Each program writes its least and greatest value to `Slot.OUT`. Gives the number of programs."""
+    extents, block, units = cover(chip, batch, entries, 1, 4 * chip.block)
+    programs = min(units, 4 * chip.cores, recipe.most_programs)
+    recipe.launch(
+        find_bounds,
+        programs,
+        index_view(Slot.INDEX, index, batch, 1),
+        Buffer(Slot.OUT, INT64),
+        extents,
+        block,
+    )
+    return programs
+
+
+@device_function
+def decode_index(index, value):
+    """The places that loaded values name, whether they are in range, and whether they are ignored."""
+    place = value.to(tl.int32) if index.narrow else value.to(tl.int64)
+    size = index.size.to(place.dtype)
+    ignored = place != place if index.ignore is None else place == index.ignore.to(place.dtype)
+    if index.wrap:
+        place = tl.where(place < 0, place + size, place)
+    return place, (place >= 0) & (place < size), ignored
+
+
+@device_function
+def read_index(index, b, j, c, mask):
+    pointer, mask = tl.broadcast(address(index.array, b, j, c), mask)
+    return decode_index(index, tl.load(pointer, mask, other=0))
+
+
+@device_function
+def read_key(indices, gather, b, j, c, mask):
+    """The row-major position that the indices name together, whether the entry is kept, whether it is bad.
+
+    `gather`, if any, is only checked: an entry that it drops keeps its key, and has no term.
+    """
+    key, kept, checked, bad = j * 0, mask, mask, mask & False
+    for axis in tl.static_range(len(indices)):
+        place, inside, ignored = read_index(indices[axis], b, j, c, mask)
+        key = place if axis == 0 else key.to(tl.int64) * indices[axis].size + place
+        kept &= inside & ~ignored
+        checked &= ~ignored
+        if indices[axis].strict:
+            bad |= ~inside
+    if gather is not None:
+        _, inside, ignored = read_index(gather, b, j, c, mask)
+        checked &= ~ignored
+        if gather.strict:
+            bad |= ~inside
+    return key, kept, bad & checked
+
+
+@device_function
+def report(check, bad):
+    if check.flag is not None:
+        tl.store(check.flag, 1, tl.max(bad.to(tl.int32)) > 0)
+    if check.asserts:
+        tl.device_assert(~bad, "keyfold: an index is out of range, or a sorted index does not ascend")
+
+
+@device_function
+def read_states(source, b, j, c, live, wanted, RULE: tl.constexpr):
+    """The states of the terms of the entries `j` that are `live`, in the columns that are `wanted`."""
+    row = j
+    if source.gather is not None:
+        row, inside, ignored = read_index(source.gather, j * 0, j, j * 0, live)
+        row = row.to(tl.int64)
+        live &= inside & ~ignored
+    live &= wanted
+    if source.src is None:
+        term = as_term((live.to(tl.int32),), RULE)
+    else:
+        term = as_term(load(source.src, b, row, c, live), RULE)
+    if source.weights is not None:
+        term = multiply(term, as_term(load(source.weights, b, j, c, live), RULE))
+    return lift(term, j, live, RULE)
+
+
+@kernel
+def read_keys(indices, gather, out, check, extents, ASCENDS: tl.constexpr, BLOCK: tl.constexpr):
+    unit = first_unit()
+    while unit < count_units(extents, BLOCK):
+        b, j, c, rows, columns = locate(unit, extents, BLOCK)
+        mask = rows & columns
+        key, kept, bad = read_key(indices, gather, b, j, c, mask)
+        if ASCENDS:
+            follows = mask & (j > 0)
+            before, _, _ = read_key(indices, None, b, j - 1, c, follows)
+            bad |= follows & (key < before)
+        report(check, bad)
+        if out is not None:
+            stored = tl.where(kept, key.to(tl.int64), out.dropped) - out.bias
+            tl.store(address(out.keys, b, j, c), stored.to(out.keys.data.dtype.element_ty), mask)
+        unit += tl.num_programs(0)
+
+
+@kernel
+def find_bounds(index, out, extents, BLOCK: tl.constexpr):
+    """uint64 values are given less 2**63, so that they compare as int64."""
+    MOST: tl.constexpr = (1 << 63) - 1
+    low = tl.full((BLOCK.batches, BLOCK.entries, 1), MOST, tl.int64)
+    high = ~low
+    unit = first_unit()
+    while unit < count_units(extents, BLOCK):
+        b, j, c, mask, _ = locate(unit, extents, BLOCK)
+        value = tl.load(address(index.array, b, j, c), mask, other=0).to(tl.int64)
+        if index.ignore is not None:
+            mask &= value != index.ignore
+        if index.array.data.dtype.element_ty == tl.uint64:
+            value ^= ~MOST
+        low = tl.where(mask, tl.minimum(low, value), low)
+        high = tl.where(mask, tl.maximum(high, value), high)
+        unit += tl.num_programs(0)
+    tl.store(out + 2 * tl.program_id(0), tl.min(low))
+    tl.store(out + 2 * tl.program_id(0) + 1, tl.max(high))

@@ -1,0 +1,288 @@
+"""Folds runs into outputs, with no atomics: each output is written once, by the program that owns its run.
+
+A run's length, written in base `piece`, says how it is folded. Each whole `piece` terms from its start make a
+piece of level 1, each `piece` of those make one of level 2, and so on; the run is then the pieces that are
+left over at each level, and its last terms. No loop is longer than `piece`, however skewed the index is, and
+the order of a run's additions depends on nothing but its length.
+
+A term meets at most `piece / terms + log2(terms) + 1` additions at each level, 20 or so. That keeps the
+accuracy promise in float32 for any run that fits in memory.
+
+Pieces of one level are disjoint and equally long, so `start // length` gives each a slot of its own.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+from keyfold.arrays import tensors
+from keyfold.backends.triton.chip import Chip
+from keyfold.backends.triton.combine import (
+    Rule,
+    finish,
+    merge,
+    merge_last_axis,
+    neutral,
+    only_where,
+    target_for,
+)
+from keyfold.backends.triton.jit import device_function, kernel
+from keyfold.backends.triton.job import Job
+from keyfold.backends.triton.keys import read_states, source_for
+from keyfold.backends.triton.recipe import Buffer, Constant, Recipe, Slot, count, extent
+from keyfold.backends.triton.sort import Runs, SortedKeys, first_above, is_sparse, read_sorted
+from keyfold.backends.triton.views import ceil_div, first_unit, power_of_two, tiles
+from keyfold.dtypes import BY_NAME
+
+
+class Lanes(NamedTuple):
+    """The batches and columns that share one index, and the number of columns that have their own."""
+
+    copies: Any
+    width: Any
+    own_width: Any
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Several runs side by side, over some of their columns, a few terms at a time."""
+
+    runs: int
+    columns: int
+    terms: int
+    halvings: int  # log2(terms)
+    piece_bits: int  # log2(piece)
+
+
+def lanes_for(job: Job) -> Lanes:
+    return Lanes(count(job.batch // job.own_batch), extent(job.width // job.own_width), count(job.own_width))
+
+
+def tile_for(job: Job, chip: Chip, rule: Rule, runs: int, terms: int) -> Tile:
+    """One warp's tile. A thread has one load of each term in flight, as wide as the row allows."""
+    width = job.width // job.own_width
+    itemsize = max(job.src.dtype.itemsize if job.src else 4, 2)
+    vector = max(chip.load_bytes // itemsize, 1)
+    if sum(dtype.itemsize for dtype in rule.dtypes) > 2 * itemsize:  # wide states would not fit in registers
+        vector = max(vector // 4, 1)
+    if job.src is None or job.src.column != job.src.dtype.itemsize:
+        vector = 1
+    room = chip.threads * min(vector, width & -width)
+    columns = min(power_of_two(width), room)
+    rows = min(room // columns, power_of_two(runs)) if chip.fits_tiles else room // columns
+    terms = min(terms, power_of_two(job.entries)) if chip.fits_tiles else terms
+    return Tile(rows, columns, terms, terms.bit_length() - 1, chip.piece.bit_length() - 1)
+
+
+def tile_count(job: Job, tile: Tile, runs: int) -> int:
+    across = job.batch // job.own_batch * ceil_div(job.width // job.own_width, tile.columns)
+    return ceil_div(runs, tile.runs) * across
+
+
+def record_start(recipe: Recipe, job: Job) -> None:
+    """Give a new array its old values or its fill, before a kernel that writes only what is touched."""
+    if job.in_place:
+        recipe.await_check()
+    elif job.base:
+        recipe.call(torch.Tensor.copy_, Buffer(Slot.OUT, job.out.dtype), Buffer(Slot.BASE, job.out.dtype))
+    else:
+        recipe.call(fill_bits, Buffer(Slot.OUT, job.out.dtype), *job.fill)
+
+
+def fill_bits(out: torch.Tensor, real: int, imaginary: int) -> None:
+    parts = torch.view_as_real(out).unbind(-1) if out.is_complex() else (out,)
+    for part, bits in zip(parts, (real, imaginary), strict=False):
+        part.view(tensors.NATIVE[BY_NAME[f"int{8 * part.itemsize}"]]).fill_(bits)
+
+
+def record_fold(recipe: Recipe, chip: Chip, job: Job, rule: Rule, runs: Runs) -> None:
+    searches = job.groups is not None and is_sparse(job)
+    units = job.entries if searches else job.lanes * runs.slots
+    source, lanes = source_for(job), lanes_for(job)
+    only_last = rule.kind == "last" and not rule.counts
+    levels = []
+    while not only_last and chip.piece ** (len(levels) + 1) <= job.entries:
+        levels.append(job.lanes * job.entries // chip.piece ** (len(levels) + 1))
+    # Kept even when empty, so that short and long indices share their compiled kernels.
+    length = sum(levels) * (job.batch * job.width // job.lanes)
+    pieces = None if only_last else tuple(recipe.scratch(dtype, length) for dtype in rule.dtypes)
+    for level, slots in enumerate(levels):
+        tile = tile_for(job, chip, rule, slots, chip.terms)
+        args = source, runs, lanes, pieces, level + 1, sum(levels[:level]), level == 0, rule, tile
+        recipe.launch(fold_pieces, tile_count(job, tile, slots), *args, warps=1)
+    writes_all = not (job.in_place or searches or runs.keys)
+    if not writes_all:
+        record_start(recipe, job)
+    tile = tile_for(job, chip, rule, units, 1 if only_last else chip.terms)
+    target = target_for(job, writes_all)
+    recipe.launch(
+        fold_runs,
+        tile_count(job, tile, units),
+        target,
+        source,
+        runs,
+        lanes,
+        pieces,
+        searches,
+        rule,
+        tile,
+        warps=1,
+    )
+
+
+@device_function
+def count_tiles(runs, lanes, TILE: tl.constexpr):
+    return tiles(runs, TILE.runs) * lanes.copies * tiles(lanes.width, TILE.columns)
+
+
+@device_function
+def locate_tile(unit, lanes, TILE: tl.constexpr):
+    """The runs along the first axis, one copy, and the columns along the second axis."""
+    column = unit % tiles(lanes.width, TILE.columns) * TILE.columns
+    rest = unit // tiles(lanes.width, TILE.columns)
+    run = rest // lanes.copies * TILE.runs + tl.arange(0, TILE.runs)[:, None, None]
+    return run, rest % lanes.copies, column + tl.arange(0, TILE.columns)[None, :, None]
+
+
+@device_function
+def place_lane(lanes, lane, copy, column):
+    """The batches and columns in the caller's arrays."""
+    return lane // lanes.own_width + copy, lane % lanes.own_width + column
+
+
+@device_function
+def _read_run(runs, run, mask):
+    """The lane, the output, the first position and the length of runs. Bad offsets do no harm."""
+    lane = tl.where(runs.lanes > 1, run // runs.slots, 0)
+    row = run - lane * runs.slots
+    total = runs.entries * runs.lanes
+    known = mask & (run < runs.known)
+    start = tl.minimum(tl.maximum(tl.load(runs.offsets + run, known, other=0), 0), total)
+    end = tl.minimum(tl.load(runs.offsets + run + 1, known, other=0), total)
+    if runs.keys is not None:
+        row = read_sorted(runs.keys, run, mask)
+    mask &= (row >= 0) & (row < runs.size)
+    return lane, row, start, tl.where(mask & (end > start), tl.minimum(end - start, runs.entries), 0), mask
+
+
+@device_function
+def _find_run(runs, position, mask):
+    """The run that holds each position, if any does."""
+    ends = SortedKeys(runs.offsets + 1, 1, 0)
+    return first_above(ends, position * 0, runs.known, position, mask)
+
+
+@device_function
+def _fold_terms(source, runs, b, c, start, length, wanted, RULE: tl.constexpr, TILE: tl.constexpr):
+    state = neutral((length > 0) & wanted, RULE)
+    longest = tl.max(length.to(tl.int32))
+    done = 0
+    while done < longest:
+        step = done + tl.arange(0, TILE.terms)[None, None, :]
+        live = step < length.to(tl.int32)
+        j = start + step
+        if runs.order is not None:
+            j = tl.load(runs.order + j, live, other=0).to(tl.int64)
+            live &= j.to(tl.uint64) < runs.entries.to(tl.uint64)
+        states = read_states(source, b, j, c, live, wanted, RULE)
+        state = merge(state, merge_last_axis(states, TILE.halvings, RULE), RULE)
+        done += TILE.terms
+    return state
+
+
+@device_function
+def _piece_address(lanes, slot, copy, column):
+    return (slot * lanes.copies + copy) * lanes.width + column
+
+
+@device_function
+def _fold_level(pieces, lanes, copy, column, first, length, RULE: tl.constexpr, TILE: tl.constexpr):
+    """Merge `length` pieces from the slot `first`."""
+    wanted = column < lanes.width
+    state = neutral((length > 0) & wanted, RULE)
+    longest = tl.max(length.to(tl.int32))
+    done = 0
+    while done < longest:
+        step = done + tl.arange(0, TILE.terms)[None, None, :]
+        live = (step < length.to(tl.int32)) & wanted
+        states = ()
+        for part in tl.static_range(RULE.parts):
+            states += (tl.load(pieces[part] + _piece_address(lanes, first + step, copy, column), live),)
+        state = merge(state, merge_last_axis(only_where(live, states, RULE), TILE.halvings, RULE), RULE)
+        done += TILE.terms
+    return state
+
+
+@kernel
+def fold_pieces(
+    source,
+    runs,
+    lanes,
+    pieces,
+    level,
+    level_start,
+    LOWEST: tl.constexpr,
+    RULE: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """Fill the slots of one level, which begin at `level_start`."""
+    bits = level * TILE.piece_bits
+    total = runs.entries * runs.lanes
+    unit = first_unit()
+    while unit < count_tiles(total >> bits, lanes, TILE):
+        slot, copy, column = locate_tile(unit, lanes, TILE)
+        # A piece that starts in a slot's span reaches at least to the span's last position.
+        reach = ((slot + 1) << bits) - 1
+        mask = reach < total
+        lane, _, start, length, _ = _read_run(runs, _find_run(runs, reach, mask), mask)
+        skipped = (reach - start) >> bits
+        whole = (skipped >= 0) & (skipped < length >> bits)
+        start += skipped << bits
+        length = whole.to(tl.int32) << TILE.piece_bits
+        wanted = column < lanes.width
+        if LOWEST:
+            b, c = place_lane(lanes, lane, copy, column)
+            state = _fold_terms(source, runs, b, c, start, length, wanted, RULE, TILE)
+        else:
+            below = bits - TILE.piece_bits
+            first = level_start - (total >> below) + (start >> below)
+            state = _fold_level(pieces, lanes, copy, column, first, length, RULE, TILE)
+        at = _piece_address(lanes, level_start + slot, copy, column)
+        for part in tl.static_range(RULE.parts):
+            tl.store(pieces[part] + at, state[part], whole & wanted)
+        unit += tl.num_programs(0)
+
+
+@kernel
+def fold_runs(
+    target, source, runs, lanes, pieces, SEARCHES: tl.constexpr, RULE: tl.constexpr, TILE: tl.constexpr
+):
+    """With `SEARCHES`, visit the positions and take the runs that start there; else visit the runs."""
+    PIECE: tl.constexpr = 1 << TILE.piece_bits
+    visits = runs.entries if SEARCHES else runs.slots * runs.lanes
+    unit = first_unit()
+    while unit < count_tiles(visits, lanes, TILE):
+        visit, copy, column = locate_tile(unit, lanes, TILE)
+        mask = visit < visits
+        lane, row, start, length, mask = _read_run(
+            runs, _find_run(runs, visit, mask) if SEARCHES else visit, mask
+        )
+        if SEARCHES:
+            length = tl.where(start == visit, length, 0)
+        b, c = place_lane(lanes, lane, copy, column)
+        wanted = column < lanes.width
+        left = tl.minimum(length, 1) if pieces is None else length & (PIECE - 1)
+        state = _fold_terms(source, runs, b, c, start + length - left, left, wanted, RULE, TILE)
+        if pieces is not None:
+            longest = tl.max(length)
+            level_start, bits = longest * 0, longest * 0 + TILE.piece_bits
+            while (longest >> bits) > 0:
+                left = (length >> bits) & (PIECE - 1)
+                first = level_start + (start >> bits) + (length >> bits) - left
+                state = merge(_fold_level(pieces, lanes, copy, column, first, left, RULE, TILE), state, RULE)
+                level_start += (runs.entries * runs.lanes) >> bits
+                bits += TILE.piece_bits
+        finish(target, b, row, c, state, length, mask & wanted, RULE)
+        unit += tl.num_programs(0)

@@ -1,0 +1,122 @@
+"""The problems that read by an index: rows, and dot products of rows."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from keyfold.backends.triton.chip import Chip
+from keyfold.backends.triton.combine import (
+    as_term,
+    finish,
+    lift,
+    merge,
+    merge_last_axis,
+    multiply,
+    neutral,
+    rule_for,
+    target_for,
+)
+from keyfold.backends.triton.jit import kernel
+from keyfold.backends.triton.job import Job
+from keyfold.backends.triton.keys import (
+    check_for,
+    indices_for,
+    read_index,
+    read_key,
+    record_keys,
+    report,
+    source_for,
+)
+from keyfold.backends.triton.recipe import Recipe, extent
+from keyfold.backends.triton.rows import Tile
+from keyfold.backends.triton.views import (
+    ceil_div,
+    count_units,
+    cover,
+    first_unit,
+    from_bits,
+    load,
+    locate,
+    power_of_two,
+    store,
+    tiles,
+)
+
+
+class Products(NamedTuple):
+    pairs: int
+    heads: int
+    depth: object
+
+
+def record_take(recipe: Recipe, chip: Chip, job: Job) -> None:
+    check = check_for(job)
+    if not job.terms:
+        return record_keys(recipe, chip, job, check)
+    extents, block, units = cover(chip, job.batch, job.entries, job.width)
+    args = target_for(job, False).out, source_for(job).src, indices_for(job), check, extents
+    recipe.launch(take_rows, units, *args, job.own_width > 1, block, check=check)
+
+
+def record_dots(recipe: Recipe, chip: Chip, job: Job) -> None:
+    """`job.src` is the left array and `job.weights` the right one; heads are batches, and `out` has no width."""
+    check, rule = check_for(job), rule_for(job, chip)
+    pairs = job.entries * job.batch
+    if not pairs:
+        return record_keys(recipe, chip, job, check)
+    terms = min(power_of_two(job.width), 16 * chip.terms)
+    rows = max(chip.block // 2 // terms, 1)
+    tile = Tile(
+        min(rows, power_of_two(pairs)) if chip.fits_tiles else rows, 1, terms, terms.bit_length() - 1, 0
+    )
+    shape = Products(pairs, job.batch, extent(job.width))
+    args = target_for(job, True), source_for(job), indices_for(job), shape, check, rule, tile
+    recipe.launch(dot_rows, ceil_div(pairs, tile.runs), *args, warps=1, check=check)
+
+
+@kernel
+def take_rows(out, src, indices, check, extents, BY_ELEMENT: tl.constexpr, BLOCK: tl.constexpr):
+    unit = first_unit()
+    while unit < count_units(extents, BLOCK):
+        b, j, c, rows, columns = locate(unit, extents, BLOCK)
+        if BY_ELEMENT:
+            row, kept, bad = read_key(indices, None, b, j, c, rows & columns)
+        else:
+            row, kept, bad = read_key(indices, None, b, j, j * 0, rows)
+        report(check, bad)
+        found, value = load(src, b, row.to(tl.int64), c, kept & columns), ()
+        for part in tl.static_range(len(found)):
+            value += (tl.where(kept, found[part], from_bits(unit * 0, found[part].dtype)),)
+        store(out, b, j, c, value, rows & columns)
+        unit += tl.num_programs(0)
+
+
+@kernel
+def dot_rows(target, source, indices, shape, check, RULE: tl.constexpr, TILE: tl.constexpr):
+    STRETCH: tl.constexpr = 64 * TILE.terms  # summed on its own, so that float32 stays accurate for long rows
+    unit = first_unit()
+    while unit < tiles(shape.pairs, TILE.runs):
+        pair = unit * TILE.runs + tl.arange(0, TILE.runs)[:, None, None]
+        j, head, mask = pair // shape.heads, pair % shape.heads, pair < shape.pairs
+        left, kept, bad = read_key(indices, source.gather, head, j, j * 0, mask)
+        report(check, bad)
+        right = j
+        if source.gather is not None:
+            right, inside, ignored = read_index(source.gather, head, j, j * 0, mask)
+            kept &= inside & ~ignored
+        total = neutral(mask, RULE)
+        done = unit * 0
+        while done < shape.depth:
+            stop = tl.minimum(done + STRETCH, shape.depth)
+            state = neutral(mask, RULE)
+            while done < stop:
+                d = tl.multiple_of(done, TILE.terms) + tl.arange(0, TILE.terms)[None, None, :]
+                live = kept & (d < shape.depth)
+                x = as_term(load(source.src, head, left.to(tl.int64), d, live), RULE)
+                y = as_term(load(source.weights, head, right.to(tl.int64), d, live), RULE)
+                states = lift(multiply(x, y), d, live, RULE)
+                state = merge(state, merge_last_axis(states, TILE.halvings, RULE), RULE)
+                done += TILE.terms
+            total = merge(total, state, RULE)
+        finish(target, head, j, j * 0, total, kept.to(tl.int64), mask, RULE)
+        unit += tl.num_programs(0)
