@@ -28,13 +28,6 @@ from keyfold.problem import (
 )
 
 
-def solve(lib: Library, problem: Problem, *data: Array) -> Any:
-    """Solve a problem, through PyTorch's dispatcher if its `data` (None allowed) is being traced."""
-    if lib.is_traced(data):
-        raise NotImplementedError("keyfold does not support gradients or tracing yet")
-    return execute(lib, problem, data[0])
-
-
 def execute(lib: Library, problem: Problem, like: Array) -> Any:
     """Solve a problem on plain arrays, which are on the device of `like`."""
     backend = backends.select(lib.device_type(like))

@@ -1,6 +1,6 @@
 """The `Library` of PyTorch tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from keyfold.arrays import ndarrays
 from keyfold.dtypes import BFLOAT16, BY_NAME, FLOAT32, FLOAT64, DType
 
 xp = torch
+eval_frame = torch._C._dynamo.eval_frame
 
 NATIVE = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
 _FROM_NATIVE = {native: dtype for dtype, native in NATIVE.items()}
@@ -34,9 +35,7 @@ def adopt(value: Any, name: str, like: Tensor) -> Tensor:
 
 
 def _hides_its_storage(tensor: Tensor) -> bool:
-    if isinstance(tensor, FakeTensor | FunctionalTensor):
-        return False
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not is_symbolic(tensor) and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _from_host(array: np.ndarray) -> Tensor:
@@ -135,7 +134,8 @@ def to_host(array: Tensor) -> np.ndarray:
     return array.numpy(force=True)
 
 
-def is_traced(arrays: Sequence[Any]) -> bool:
+def is_traced(arrays: Sequence[Any], gradients: bool = True) -> bool:
+    """Without `gradients`: whether only PyTorch's dispatcher can make sense of a call on these arrays."""
     if (
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
@@ -147,16 +147,36 @@ def is_traced(arrays: Sequence[Any]) -> bool:
     for array in arrays:
         if array is None:
             continue
-        if array.requires_grad and torch.is_grad_enabled():
+        if array.requires_grad and gradients and torch.is_grad_enabled():
             return True
         # These have no memory, or memory that does not hold their values; the dispatcher resolves them.
-        if array.is_meta or array.is_conj() or array.is_neg() or type(array) is FakeTensor:
+        if array.is_conj() or array.is_neg() or type(array) is FakeTensor:
+            return True
+        try:
+            if not array.data_ptr() and (array.is_meta or array._is_zerotensor()):
+                return True
+        except RuntimeError:  # a wrapper, such as a batch of gradients
             return True
     return False
 
 
+def is_symbolic(array: Tensor) -> bool:
+    """Whether the array stands for any values, and perhaps any lengths, while a program is traced."""
+    return isinstance(array, FakeTensor | FunctionalTensor)
+
+
+def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
+    """Stop Dynamo from compiling these, and what they call, when PyTorch calls them after a graph break.
+
+    Unlike `torch.compiler.disable`, this neither imports Dynamo nor adds to the cost of a call.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    for function in functions:
+        eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
 def may_wait(array: Tensor, invalid: str) -> bool:
-    if torch.compiler.is_compiling() or array.is_meta:
+    if torch.compiler.is_compiling() or array.is_meta or is_symbolic(array):
         return False
     if array.device.type not in ("cuda", "npu"):
         return True
@@ -169,6 +189,16 @@ def assert_async(condition: Tensor, message: str) -> None:
 
 def check_writable(array: Tensor, name: str) -> None:
     """Tensors have no read-only flag."""
+
+
+def check_recordable(target: Tensor) -> None:
+    """Autograd refuses these writes too, but only after they have been made."""
+    base = target._base
+    if any(each is not None and each.is_leaf and each.requires_grad for each in (target, base)):
+        raise RuntimeError("a leaf tensor that requires grad, or a view of one, cannot be written in place")
+    autograd: Any = torch._C._autograd
+    if base is not None and autograd._get_creation_meta(target) != autograd.CreationMeta.DEFAULT:
+        raise RuntimeError("autograd cannot record a write to this view; clone it first")
 
 
 def mark_written(array: Tensor) -> None:

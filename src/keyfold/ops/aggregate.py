@@ -7,7 +7,6 @@ import numpy as np
 
 from keyfold.arrays import Array, Library
 from keyfold.dtypes import FLOAT32, DType, keeps_kind
-from keyfold.execute import solve
 from keyfold.groups import Groups
 from keyfold.ops.arguments import (
     SCATTER_REDUCTIONS,
@@ -27,6 +26,7 @@ from keyfold.ops.arguments import (
 )
 from keyfold.problem import Fresh, Index, Scatter, Take
 from keyfold.reductions import REDUCTIONS
+from keyfold.route import solve
 
 _REDUCTIONS = (*SCATTER_REDUCTIONS, "logsumexp")
 

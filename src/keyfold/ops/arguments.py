@@ -8,10 +8,10 @@ import numpy as np
 
 from keyfold.arrays import Array, Library, is_array, library, ndarrays
 from keyfold.dtypes import INT64, DType, is_lossless
-from keyfold.execute import solve
 from keyfold.groups import Groups, adopt_groups, entry_count, entry_keys
 from keyfold.problem import Extent, Index
 from keyfold.reductions import REDUCTIONS
+from keyfold.route import solve
 
 SCATTER_REDUCTIONS = ("sum", "prod", "mean", "amin", "amax")
 _INVALID = ("raise", "skip", "assert")
@@ -100,18 +100,24 @@ def read_data(lib: Library, value: Any, name: str, like: Array, dtype: DType) ->
         return lib.full(like, (), read_scalar(value, name, dtype), dtype)
     if not is_literal(value):
         return lib.adopt(value, name, like)
-    array = ndarrays.adopt(value, name)
+    try:
+        array = ndarrays.adopt(value, name)
+    except TypeError:  # an integer of more than 64 bits, or an item that is no number
+        array = _read_items(value, name, dtype)
     given = ndarrays.dtype_of(array)
     if dtype.inexact and (given.kind != "c" or dtype.kind == "c"):
         return lib.adopt(array.astype(np.float32 if dtype.name == "bfloat16" else dtype.name), name, like)
     if given.inexact or not (
         dtype.holds(int(array.min(initial=0))) and dtype.holds(int(array.max(initial=0)))
     ):
-        # Item by item, because NumPy has already rounded large integers that stood beside floats.
-        items = np.ndenumerate(np.asarray(value, dtype=object))
-        exact = [read_scalar(item, f"{name}{list(position)}", dtype) for position, item in items]
-        array = np.array(exact, dtype.name).reshape(array.shape)
+        array = _read_items(value, name, dtype)  # NumPy has rounded large integers that stood beside floats
     return lib.adopt(array.astype(dtype.name), name, like)
+
+
+def _read_items(value: Any, name: str, dtype: DType) -> np.ndarray:
+    items = np.asarray(value, dtype=object)
+    numbers = [read_scalar(item, f"{name}{list(place)}", dtype) for place, item in np.ndenumerate(items)]
+    return np.array(numbers, None if dtype.inexact else dtype.name).reshape(items.shape)
 
 
 def read_source(lib: Library, value: Any, name: str, target: Array) -> Array:

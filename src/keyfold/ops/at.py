@@ -6,7 +6,7 @@ from typing import Any
 
 from keyfold.arrays import Array, Library
 from keyfold.dtypes import keeps_kind
-from keyfold.execute import solve
+from keyfold.faults import diagnose
 from keyfold.form import overlaps_itself
 from keyfold.groups import Groups
 from keyfold.ops.arguments import (
@@ -19,6 +19,7 @@ from keyfold.ops.arguments import (
     read_target,
 )
 from keyfold.problem import Index, Ravel, Scatter
+from keyfold.route import solve
 
 # Up to this many outputs an update, copying a whole view costs less than sorting the updates.
 _COPY_RATIO = 16
@@ -28,8 +29,8 @@ def at(array: Array, indices: Any, values: Any, reduce: str = "sum", *, invalid:
     """Reduce `values` into `array[indices]` in place, once for each time that an index occurs.
 
     It stands for `np.add.at`, `np.multiply.at`, `np.minimum.at` and `np.maximum.at`. `indices` is an
-    integer array, or a tuple of integer arrays that broadcast, slices and an ellipsis. Negative indices
-    count from the end.
+    integer array, or a tuple of integer arrays that broadcast, slices, `None` and an ellipsis. Negative
+    indices count from the end.
     """
     check_choice(reduce, "reduce", SCATTER_REDUCTIONS)
     lib, target = read_target(array, "array", True)
@@ -38,52 +39,67 @@ def at(array: Array, indices: Any, values: Any, reduce: str = "sum", *, invalid:
     src = read_data(lib, values, "values", target, dtype)
     if not keeps_kind(lib.dtype_of(src), dtype):
         raise TypeError(f"values of type {lib.dtype_of(src)} do not cast to {dtype} by the same_kind rule")
-    view, keys, place = _apply_slices(lib, target, indices, invalid)
-    shape = _broadcast_indices(lib, keys)
+    view, given, place = _apply_slices(lib, target, indices, src, invalid)
+    keys = given if len(given) == 1 else _broadcast_indices(lib, given)
+    shape = tuple(keys[0].shape)
     row = tuple(view.shape[len(keys) :])
     src = _line_up(lib, src, shape, row, place)
     keys = [flattened(key) for key in keys]
     if len(keys) == 1:
         solve(lib, Scatter(view, 0, keys[0], src, reduce, True, True), view, src)
-    else:
+        return
+    try:
         _at_joint(lib, view, keys, src, reduce)
+    except IndexError:  # its position is one in the broadcast indices
+        raise diagnose(Ravel(tuple(given))) from None
 
 
-def _apply_slices(lib: Library, target: Array, indices: Any, invalid: str) -> tuple[Array, list[Index], int]:
+def _apply_slices(
+    lib: Library, target: Array, indices: Any, src: Array, invalid: str
+) -> tuple[Array, list[Index], int]:
     """The sliced view with its indexed axes first, their indices, and where NumPy puts the indices' shape."""
     items = list(indices) if isinstance(indices, tuple) else [indices]
-    written = [number for number, item in enumerate(items) if not isinstance(item, slice) and item is not ...]
+    written = [number for number, item in enumerate(items) if _is_key(item)]
     ellipses = [number for number, item in enumerate(items) if item is ...]
-    missing = target.ndim - len(items) + len(ellipses)
+    missing = target.ndim - len([item for item in items if item is not None and item is not ...])
     if missing < 0 or len(ellipses) > 1:
         raise IndexError(f"too many indices for an array of rank {target.ndim}")
     gap = ellipses[0] if ellipses else len(items)
     items[gap : gap + 1] = [slice(None)] * missing
-    axes = [axis for axis, item in enumerate(items) if not isinstance(item, slice)]
-    view = target[(*(item if isinstance(item, slice) else slice(None) for item in items), ...)]
+    axes = [axis for axis, item in enumerate(items) if _is_key(item)]
+    view = target[(*(slice(None) if _is_key(item) else item for item in items), ...)]
     if not axes:
         return view[None], [read_index(lib, 0, "indices", target, 1, invalid)], 0
     keys = []
     for number, axis in zip(written, axes, strict=True):
         name = f"indices[{number}]" if isinstance(indices, tuple) else "indices"
-        key = read_index(lib, items[axis], name, target, target.shape[axis], invalid)
+        rows = src.shape[axis] if len(axes) == 1 and src.ndim == view.ndim and src.shape[axis] != 1 else None
+        key = read_index(lib, items[axis], name, target, view.shape[axis], invalid, None, rows)
         key.wrap = not isinstance(items[axis], Groups)
         keys.append(key)
     adjacent = written[-1] - written[0] == len(written) - 1
-    others = [axis for axis in range(target.ndim) if axis not in axes]
+    others = [axis for axis in range(view.ndim) if axis not in axes]
     return lib.permute(view, axes + others), keys, axes[0] if adjacent else 0
 
 
-def _broadcast_indices(lib: Library, keys: list[Index]) -> tuple[int, ...]:
+def _is_key(item: Any) -> bool:
+    return not (isinstance(item, slice) or item is ... or item is None)
+
+
+def _broadcast_indices(lib: Library, keys: list[Index]) -> list[Index]:
     shapes = [tuple(key.shape) for key in keys]
     try:
         shape = tuple(lib.xp.broadcast_shapes(*shapes))
     except (ValueError, RuntimeError):
         raise ValueError(f"indices of shapes {shapes} do not broadcast") from None
-    for key in keys:
-        if key.shape != shape:
-            key.values, key.shape = lib.xp.broadcast_to(key.array, shape), shape
-    return shape
+    return [
+        key
+        if key.shape == shape
+        else Index(
+            lib.xp.broadcast_to(key.array, shape), key.size, key.name, shape, key.invalid, None, key.wrap
+        )
+        for key in keys
+    ]
 
 
 def _line_up(lib: Library, src: Array, shape: tuple[int, ...], row: tuple[int, ...], place: int) -> Array:

@@ -5,7 +5,6 @@ from typing import Any
 
 from keyfold.arrays import Array, Library, is_array, is_tensor
 from keyfold.dtypes import INT64, DType
-from keyfold.execute import solve
 from keyfold.form import overlaps_itself
 from keyfold.groups import Groups
 from keyfold.ops.arguments import (
@@ -18,6 +17,7 @@ from keyfold.ops.arguments import (
     read_target,
 )
 from keyfold.problem import MAX_BINS, Histogram, held_array
+from keyfold.route import solve
 
 
 def bincount(
@@ -52,6 +52,8 @@ def bincount(
     sizes = _fixed_sizes(len(values), joint, length, like if out is not None else None, least)
 
     entries = weights.shape[0] if is_array(weights) and weights.ndim == 1 else None
+    if isinstance(weights, list | tuple):
+        entries = len(weights)
     inputs = []
     for number, value in enumerate(values):
         name, size = f"input[{number}]" if joint else "input", sizes and sizes[number]

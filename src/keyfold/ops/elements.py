@@ -3,7 +3,6 @@
 from typing import Any
 
 from keyfold.arrays import Array
-from keyfold.execute import solve
 from keyfold.ops.arguments import (
     SCATTER_REDUCTIONS,
     check_choice,
@@ -16,6 +15,7 @@ from keyfold.ops.arguments import (
     replace_axis,
 )
 from keyfold.problem import Scatter
+from keyfold.route import solve
 
 
 def scatter(input: Any, dim: int, index: Any, src: Any, *, invalid: str = "raise") -> Array:

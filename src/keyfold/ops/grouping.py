@@ -4,16 +4,16 @@ from typing import Any
 
 from keyfold.arrays import Array, library
 from keyfold.dtypes import INT64
-from keyfold.execute import solve
 from keyfold.groups import Groups
 from keyfold.ops.arguments import check_flat, pick_library, read_index, read_length, with_default_size
 from keyfold.problem import Group, Histogram, Index
+from keyfold.route import solve
 
 
 def group(
     index: Any, size: int | None = None, *, ignore_index: int | None = None, invalid: str = "raise"
 ) -> Groups:
-    """Check and sort a 1-D index once, to use it many times. `size` defaults to its largest value plus one."""
+    """Check and sort a 1-D index once, to use it many times. `size` defaults to its maximum plus one."""
     lib, like = pick_library(index)
     size = None if size is None else read_length(size, "size")
     keys = read_index(lib, index, "index", like, size, invalid, ignore_index)

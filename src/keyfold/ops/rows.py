@@ -5,7 +5,6 @@ from typing import Any
 
 from keyfold.arrays import Array, Library, is_array
 from keyfold.dtypes import COMPLEX64, FLOAT32, DType
-from keyfold.execute import solve
 from keyfold.groups import Groups
 from keyfold.ops.arguments import (
     SCATTER_REDUCTIONS,
@@ -21,6 +20,7 @@ from keyfold.ops.arguments import (
     replace_axis,
 )
 from keyfold.problem import Index, Scatter
+from keyfold.route import solve
 
 
 def index_add(

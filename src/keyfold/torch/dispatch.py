@@ -1,0 +1,94 @@
+"""Registers the custom ops, and picks the shortest way to a result that PyTorch can still see.
+
+Plain tensors that need gradients go straight to the autograd node. Everything else goes through a custom
+op, whose Autograd kernel makes the same node. That kernel acts as a built-in operator's does, on one level
+of `torch.func` at a time, so that transforms, compiled graphs and exported programs all differentiate it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+from keyfold.arrays import tensors
+from keyfold.backends import explaining
+from keyfold.execute import execute
+from keyfold.problem import Histogram, Problem, Scatter, held_array, indices_of
+from keyfold.torch import batching, kernels, schemas
+from keyfold.torch.derivatives import RULES, Keyfold
+from keyfold.torch.schemas import call_op
+
+# `Function.apply` only adds a detour for transforms, which the dispatcher has dealt with by then.
+_apply = super(torch.autograd.Function, Keyfold).apply  # type: ignore[misc]
+
+
+def solve(problem: Problem, data: Sequence[Tensor | None]) -> Any:
+    """Solve a problem on tensors for which `tensors.is_traced(data)` holds."""
+    if tensors.is_traced(data, gradients=False):
+        return call_op(problem)
+    if type(problem) not in RULES or explaining.get():
+        return _execute(problem)
+    return _differentiate(problem, _execute)
+
+
+def _execute(problem: Problem) -> Any:
+    result = execute(tensors, problem, held_array(indices_of(problem)[0]))
+    # Autograd would forbid writing to a view that was made inside a node.
+    return result.detach() if type(problem) is Histogram else result
+
+
+def _differentiate(problem: Any, solver: Callable[[Any], Any]) -> Any:
+    if type(problem) is Scatter and problem.in_place:
+        tensors.check_recordable(problem.target)
+    return _apply(*RULES[type(problem)].operands(problem), problem, solver)
+
+
+def _autograd(name: str, *arguments: Any) -> Any:
+    problem = schemas.UNPACK[name](*arguments)
+    gradients, tangents = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    given = [each for each in arguments[:3] if isinstance(each, Tensor)]  # operands come first
+    is_dual = forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(each).tangent is not None for each in given
+    )
+    if name == "scatter_" and (is_dual or torch._C._are_functorch_transforms_active()):
+        return _by_copy(*arguments)
+    if not is_dual and not (gradients and any(each.requires_grad for each in given)):
+        with torch._C._AutoDispatchBelowAutograd():
+            return getattr(torch.ops.keyfold, name).default(*arguments)
+
+    def redispatch(problem: Problem) -> Any:
+        # A node turns both modes off, but the transforms below this level need them.
+        with (
+            torch.set_grad_enabled(gradients),
+            forward_ad._set_fwd_grad_enabled(tangents),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            return call_op(problem)
+
+    with enable_single_level_autograd_function():
+        result = _differentiate(problem, redispatch)
+    return None if name == "scatter_" else result
+
+
+def _by_copy(target: Tensor, src: Tensor, *rest: Any) -> None:
+    """`scatter_` where the target's memory cannot be written directly, or has a tangent to keep in step."""
+    target.copy_(torch.ops.keyfold.scatter.default(target.clone(), src.clone(), *rest))
+
+
+_library = torch.library.Library("keyfold", "FRAGMENT")
+for _name, _schema in schemas.SCHEMAS.items():
+    _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    _library.impl(_name, partial(kernels.real, _name), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"keyfold::{_name}", partial(kernels.fake, _name), lib=_library)
+for _name in ("scatter", "scatter_arg", "scatter_", "take", "dots", "histogram"):
+    _library.impl(_name, partial(_autograd, _name), "Autograd")
+for _name in schemas.UNPACK.keys() - {"scatter_"}:
+    torch.library.register_vmap(f"keyfold::{_name}", partial(batching.rule, _name), lib=_library)
+for _key in ("Conjugate", "Negative", "FuncTorchBatched"):
+    _library.impl("scatter_", _by_copy, _key)
+
+tensors.hide_from_dynamo(kernels.real, _autograd, _by_copy, batching.rule, Keyfold.backward)

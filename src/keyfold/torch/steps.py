@@ -1,0 +1,136 @@
+"""The differentiable steps that derivatives are written in."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keyfold.arrays import tensors
+from keyfold.groups import Groups
+from keyfold.ops.arguments import replace_axis
+from keyfold.problem import Fresh, Group, Index, Problem, Scatter, Take, held_array, indices_of
+from keyfold.route import solve
+
+
+def run(problem: Problem, *data: Tensor | None) -> Any:
+    # The indices count as data here: one saved under a transform stays wrapped after the transform ends.
+    return solve(tensors, problem, *data, *[held_array(index) for index in indices_of(problem)])
+
+
+def checked(values: Tensor, size: int) -> Index:
+    """An index that keyfold made itself, in which -1 drops an entry."""
+    return Index(values, size, "index", values.shape, "skip")
+
+
+def take(src: Tensor, dim: int, index: Index | None) -> Tensor:
+    return src if index is None else run(Take(src, dim, index), src)
+
+
+def reduce(
+    src: Tensor,
+    dim: int,
+    index: Index,
+    how: str = "sum",
+    dtype: torch.dtype | None = None,
+    *,
+    fill: complex = 0,
+    gather: Index | None = None,
+    weights: Tensor | None = None,
+    omit_nan: bool = False,
+    return_arg: bool = False,
+) -> Any:
+    """Reduce into a new tensor, as `aggregate` does, but by an index of any rank."""
+    target = Fresh(replace_axis(src.shape, dim, index.size), tensors.parse_dtype(dtype or src.dtype), fill)
+    problem = Scatter(target, dim, index, src, how, False, False, gather, weights, omit_nan, return_arg)
+    return run(problem, src, weights)
+
+
+def grouped(index: Index) -> Index:
+    """A 1-D index sorted once, for the several passes that will use it."""
+    if isinstance(index.values, Groups):
+        return index
+    return Index(run(Group(index)), index.size, index.name, (entries(index, 0),), "skip")
+
+
+def each_entry(index: Index) -> Index:
+    """The index that sends entry j of the 1-D `index` to row j."""
+    count = entries(index, 0)
+    offsets = torch.arange(count + 1, device=held_array(index).device)
+    return Index(Groups(offsets), count, "entries", (count,), "skip")
+
+
+def is_elementwise(index: Index) -> bool:
+    return isinstance(index.values, Tensor) and index.values.ndim > 1
+
+
+def by_rows(index: Index, dim: int) -> Index:
+    """An index that only repeats across the lanes, as the 1-D index that it is."""
+    if not is_elementwise(index):
+        return index
+    values = index.array
+    lanes = [axis for axis in range(values.ndim) if axis != dim]
+    if tensors.is_symbolic(values) or any(values.stride(axis) or not values.shape[axis] for axis in lanes):
+        return index
+    values = values[replace_axis((0,) * values.ndim, dim, slice(None))]  # type: ignore[arg-type]
+    return replace(index, values=values, shape=values.shape)
+
+
+def entries(index: Index, dim: int) -> int:
+    if isinstance(index.values, Groups):
+        return index.shape[0]
+    return index.values.shape[dim if is_elementwise(index) else 0]
+
+
+def along(array: Tensor, dim: int, rank: int) -> Tensor:
+    """A 1-D tensor laid along `dim` of `rank` axes; any other has them all already."""
+    return array if array.ndim == rank else array.view(replace_axis((1,) * rank, dim, array.shape[0]))
+
+
+def ones_beside(index: Index, dim: int, length: int, dtype: torch.dtype) -> tuple[Tensor, int]:
+    """`length` ones for each lane that `index` tells apart, and the axis along which they lie."""
+    one = torch.ones((), dtype=dtype, device=held_array(index).device)
+    if is_elementwise(index):
+        return one.expand(replace_axis(index.array.shape, dim, length)), dim
+    return one.expand(length), 0
+
+
+def count_terms(problem: Scatter) -> Tensor:
+    """The number of entries that reach each output, shaped to broadcast against the outputs."""
+    ones, axis = ones_beside(problem.index, problem.dim, problem.src.shape[problem.dim], torch.int64)
+    return along(
+        reduce(ones, axis, problem.index, gather=problem.gather), problem.dim, len(problem.src.shape)
+    )
+
+
+def is_kept(index: Index, dim: int, rank: int) -> Tensor:
+    """Which entries are not dropped, shaped to broadcast against the terms."""
+    ones, axis = ones_beside(index, dim, index.size, torch.bool)
+    return along(take(ones, axis, index), dim, rank)
+
+
+def widen(array: Tensor) -> Tensor:
+    """Half precision as float32, so that a derivative of several steps is rounded once."""
+    return array.to(torch.promote_types(array.dtype, torch.float32))
+
+
+def fit(gradient: Tensor, dtype: torch.dtype) -> Tensor:
+    """A gradient in the type of its input. A real input takes the real part."""
+    return (gradient.real if gradient.is_complex() and not dtype.is_complex else gradient).to(dtype)
+
+
+def holding(gradient: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """The type into which to reduce `gradient` before it is `fit` to `dtype`."""
+    return gradient.dtype if gradient.is_complex() and not dtype.is_complex else dtype
+
+
+def cat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    with torch._C._DisableAutocast():  # which would change or refuse the other kind of half precision
+        return torch.cat(list(parts), axis)
+
+
+def total(*parts: Tensor | None) -> Any:
+    """The sum of the parts that exist, or None."""
+    present = [part for part in parts if part is not None]
+    return sum(present[1:], present[0]) if present else None

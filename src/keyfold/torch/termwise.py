@@ -1,0 +1,226 @@
+"""Derivatives of the reductions that must look at each term: prod, amin, amax, logsumexp, and omitted NaNs.
+
+The terms are built again, a block of columns at a time, so that a gathered call never holds them all.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from keyfold.arrays import tensors
+from keyfold.ops.arguments import replace_axis
+from keyfold.problem import Index, Scatter
+from keyfold.reductions import term_type
+from keyfold.torch import linear, steps
+from keyfold.torch.steps import fit, reduce, take, total, widen
+
+# A block has as many terms as the source and the result have elements, or this many if that is more.
+BLOCK_TERMS = 1 << 19
+
+
+class Slopes(NamedTuple):
+    """An output's derivative by a `live` term is `factor / divisor`, and by its old value `own / divisor`."""
+
+    live: Tensor
+    factor: Tensor | None = None
+    divisor: Tensor | None = None
+    own: Tensor | None = None  # a mask or a factor; only with `include_self`
+
+
+def pull(problem: Scatter, arg: Any, grad: Tensor, needs: Sequence[bool]) -> tuple[Any, ...]:
+    """The gradients of the target (as if included), the source and the weights."""
+
+    def join(parts: list[Any], axis: int) -> tuple[Any, ...]:
+        _, src, weights = zip(*parts, strict=True)  # only a `Fresh` target is split
+        shared = needs[2] and problem.weights.shape[axis] == 1
+        return None, _cat(src, axis), total(*weights) if shared else _cat(weights, axis)
+
+    target, src, weights = _by_blocks(lambda *block: _pull(*block, needs), join, problem, arg, grad)
+    return target, src, None if weights is None else fit(weights, problem.weights.dtype)
+
+
+def push(problem: Scatter, arg: Any, target: Any, src: Any, weights: Any) -> Tensor:
+    return _by_blocks(_push, _cat, problem, arg, target, src, weights)
+
+
+def _cat(parts: Sequence[Any], axis: int) -> Any:
+    return None if parts[0] is None else steps.cat(parts, axis)
+
+
+def _by_blocks(function: Callable[..., Any], join: Callable[..., Any], problem: Scatter, *arrays: Any) -> Any:
+    """`function(problem, *arrays)`, on as few blocks of the lanes as keep the terms within bounds."""
+    if problem.gather is None:  # the terms are no more than the source
+        return function(problem, *arrays)
+    dim, count = problem.dim, steps.entries(problem.index, 0)
+    room = max(problem.src.numel() + math.prod(problem.target.shape), BLOCK_TERMS)
+    problem = replace(problem, index=steps.grouped(problem.index), gather=steps.grouped(problem.gather))
+
+    def split(problem: Scatter, arrays: Sequence[Any]) -> Any:
+        lanes = replace_axis(problem.src.shape, dim, 1)
+        width = math.prod(lanes)
+        if width <= 1 or width * count <= room:
+            return function(problem, *arrays)
+        axis = next(axis for axis, length in enumerate(lanes) if length > 1)
+        step = max(room // count * lanes[axis] // width, 1)
+        parts = []
+        for start in range(0, lanes[axis], step):
+            where = (slice(None),) * axis + (slice(start, start + step),)
+            src, weights, *rest = (
+                array if array is None or array.shape[axis] == 1 else array[where].contiguous()
+                for array in (problem.src, problem.weights, *arrays)
+            )
+            parts.append(split(replace(problem, src=src, weights=weights), rest))
+        return join(parts, axis)
+
+    return split(problem, arrays)
+
+
+def _pull(problem: Scatter, arg: Any, grad: Tensor, needs: Sequence[bool]) -> tuple[Any, ...]:
+    dim, dtype = problem.dim, problem.src.dtype
+    rows, weights = _factors(problem)
+    live, factor, divisor, own = _slopes(problem, arg, rows, weights)
+    grad = widen(grad) if divisor is None else widen(grad) / divisor
+    grad_target = _times(grad, None if own is None else own.conj()) if needs[0] else None
+    if not (needs[1] or needs[2]):
+        return grad_target, None, None
+    if factor is None and weights is None and problem.gather is None:
+        grad = fit(grad, dtype)  # nothing more is rounded, so the large arrays can be narrow
+    spread = _times(take(grad, dim, problem.index), None if factor is None else factor.conj())
+    grad_src = grad_weights = None
+    if needs[1]:
+        grad_src = _masked(live, spread, None if weights is None else weights.conj())
+        if problem.gather is not None:
+            grad_src = reduce(grad_src, dim, problem.gather, "sum", steps.holding(grad_src, dtype))
+        grad_src = fit(grad_src, dtype)
+    if needs[2]:
+        grad_weights = _masked(live, spread, rows.conj())
+        for axis, length in enumerate(weights.shape):
+            if length != grad_weights.shape[axis]:
+                grad_weights = linear.sum_over(grad_weights, axis)
+    return grad_target, grad_src, grad_weights
+
+
+def _push(problem: Scatter, arg: Any, target: Any, src: Any, weights: Any) -> Tensor:
+    rows, given_weights = _factors(problem)
+    live, factor, divisor, own = _slopes(problem, arg, rows, given_weights)
+    terms = total(
+        None if src is None else _masked(live, take(widen(src), problem.dim, problem.gather), given_weights),
+        None if weights is None else _masked(live, weights, widen(rows)),
+    )
+    tangent = total(
+        None if terms is None else reduce(_times(terms, factor), problem.dim, problem.index),
+        None if target is None else _times(widen(target), own),
+    )
+    return tangent if divisor is None else tangent / divisor
+
+
+def _times(array: Tensor, by: Tensor | None) -> Tensor:
+    if by is None:
+        return array
+    return torch.where(by, array, 0) if by.dtype is torch.bool else array * by
+
+
+def _masked(live: Tensor, array: Tensor, by: Tensor | None) -> Tensor:
+    """`array * by` where `live`. Masking both keeps a dead term's NaN out of higher derivatives too."""
+    return _times(_times(array, live), None if by is None else _times(by, live))
+
+
+def _factors(problem: Scatter) -> tuple[Tensor, Any]:
+    """The rows and weights whose products are the terms, in the type in which a kernel multiplies them."""
+    src, weights = problem.src, problem.weights
+    given = [tensors.dtype_of(each) for each in (problem.target, src, weights) if each is not None]
+    dtype = tensors.NATIVE[term_type(problem.reduce, *given)]
+    return take(src.to(dtype), problem.dim, problem.gather), None if weights is None else weights.to(dtype)
+
+
+def _slopes(problem: Scatter, arg: Any, rows: Tensor, weights: Any) -> Slopes:
+    dim, index = problem.dim, problem.index
+    if arg is not None:
+        positions = torch.arange(1, rows.shape[dim] + 1, device=rows.device)
+        return Slopes(take(arg + 1, dim, index) == steps.along(positions, dim, rows.ndim))
+    live = steps.is_kept(index, dim, rows.ndim)
+    if problem.gather is not None:
+        live = live & steps.is_kept(problem.gather, dim, rows.ndim)
+    terms = _times(rows, weights).detach()
+    if problem.omit_nan:
+        live = live & ~terms.isnan()
+    if problem.reduce in ("amin", "amax"):
+        return _ties(problem, terms, live)
+    if problem.reduce in ("sum", "mean"):
+        return Slopes(
+            live, divisor=_count(live, dim, index).clamp(min=1) if problem.reduce == "mean" else None
+        )
+    if problem.reduce == "logsumexp":
+        live = live & (terms != -math.inf)
+        return _shares(problem, _masked(live, rows, weights), live)
+    return _cofactors(problem, _masked(live, rows, weights), live)
+
+
+def _count(mask: Tensor, dim: int, index: Index) -> Tensor:
+    return reduce(mask, dim, index, "sum", torch.int64)
+
+
+def _ties(problem: Scatter, terms: Tensor, live: Tensor) -> Slopes:
+    dim, index, how = problem.dim, problem.index, problem.reduce
+    worst = math.inf if how == "amin" else -math.inf
+    # Found again, not saved: the result may have been rounded to a narrower type, or written to since.
+    entrants = terms if problem.gather is None else torch.where(live, terms, worst)
+    best = reduce(entrants, dim, index, how, fill=worst, omit_nan=problem.omit_nan)
+    own = None
+    if problem.include_self:
+        old = problem.target.detach().to(best.dtype)  # type: ignore[union-attr]
+        best = torch.minimum(best, old) if how == "amin" else torch.maximum(best, old)
+        own = _attains(old, best)
+    live = _attains(terms, take(best, dim, index)) & live
+    return Slopes(live, None, total(_count(live, dim, index), own).clamp(min=1), own)
+
+
+def _attains(values: Tensor, best: Tensor) -> Tensor:
+    return (values == best) | values.isnan()  # a NaN makes the result NaN, and so ties with it
+
+
+def _shares(problem: Scatter, terms: Tensor, live: Tensor) -> Slopes:
+    dim, index = problem.dim, problem.index
+    terms = torch.where(live, terms, -math.inf)
+    top = take(reduce(terms.detach(), dim, index, "amax"), dim, index)
+    shifted = torch.where(terms == math.inf, 0, terms - top)  # infinite terms tie
+    powers = torch.where(live, shifted, -math.inf).exp()
+    totals = reduce(powers, dim, index)
+    return Slopes(live, powers, torch.where(totals == 0, 1, totals))
+
+
+def _cofactors(problem: Scatter, terms: Tensor, live: Tensor) -> Slopes:
+    """For each term, the product of the others.
+
+    Dividing the whole product by the term fails at a zero, an infinity, or a product out of range. So the
+    two least terms and the greatest are set aside, and only ever multiplied. If a zero is still among the
+    rest, there are three, and the first and second derivatives are zero whatever it is divided by.
+    """
+    dim, index, count = problem.dim, problem.index, terms.shape[problem.dim]
+    rest = torch.where(live, terms, 1).to(torch.promote_types(terms.dtype, torch.float64))
+    sizes = torch.where(live, rest.detach().abs().nan_to_num(math.inf), math.nan)
+    places, aside = [], []
+    for how in ("amin", "amin", "amax"):
+        _, arg = reduce(sizes, dim, index, how, omit_nan=True, return_arg=True)
+        places.append(steps.checked(arg, count))
+        aside.append(torch.where(arg < 0, 1, take(rest, dim, places[-1])))
+        rest, sizes = _put(rest, dim, places[-1], 1), _put(sizes, dim, places[-1], math.nan)
+    least, second, greatest = aside
+    middle = reduce(rest, dim, index, "prod", fill=1)
+    own = least * greatest * second * middle if problem.include_self else None
+    if problem.include_self:
+        middle = middle * problem.target
+    divisors = torch.where((rest != 0) & rest.isfinite(), rest, torch.where(rest.real < 0, -1, 1))
+    factor = take(middle, dim, index) / divisors * take(least * greatest * second, dim, index)
+    for place, others in zip(places, (second * greatest, least * greatest, least * second), strict=True):
+        factor = _put(factor, dim, place, others * middle)
+    return Slopes(live, factor, None, own)
+
+
+def _put(array: Tensor, dim: int, place: Index, values: Tensor | float) -> Tensor:
+    src = values if isinstance(values, Tensor) else array.new_full((), values)
+    return steps.run(Scatter(array, dim, place, src.expand(place.shape), "replace", False), array, src)
