@@ -13,7 +13,7 @@ import torch
 
 @dataclass(frozen=True, eq=False)
 class Chip:
-    """The order of additions follows from `piece` and `terms` alone; all other sizes are only schedule."""
+    """The order of additions follows from `piece`, `terms` and `unroll`; all other sizes are only schedule."""
 
     name: str
     cores: int
@@ -26,7 +26,8 @@ class Chip:
     load_bytes: int = 16  # of one thread's widest load
     block: int = 1024  # elements in a tile of the kernels that only stream
     piece: int = 128  # terms in a piece of a long run, and pieces in a piece of the next level
-    terms: int = 8  # of a run that are loaded at once; at least `piece / 16`, for the accuracy promise
+    terms: int = 1  # of a run that a tile holds along an axis
+    unroll: int = 8  # tiles loaded at once; accuracy needs `terms * unroll >= piece / 16` and `unroll <= 8`
     longest_sort: int = (1 << 31) - 1  # that `torch.sort` takes
     fits_tiles: bool = (
         False  # shrink tiles to the problem: where an idle lane costs and a new variant is free

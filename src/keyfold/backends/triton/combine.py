@@ -41,7 +41,6 @@ class Rule:
     counts: bool  # terms may be left out on the way, so the length of a run is not their number
     omit_nan: bool
     include_self: bool
-    parts: int
     dtypes: tuple[DType, ...]  # of the parts of a state
     types: tuple[tl.dtype, ...]  # the same, for kernels
     neutral: tuple[int, ...]  # the bits of the state of no terms
@@ -72,7 +71,6 @@ def rule_for(job: Job, chip: Chip) -> Rule:
         counts,
         omit_nan,
         job.include_self and kind != "last",
-        len(state),
         dtypes,
         tuple(map(element_type, dtypes)),
         tuple(_bits(*part) for part in state),
@@ -155,7 +153,7 @@ def neutral_part(like, PART: tl.constexpr, RULE: tl.constexpr):
 @device_function
 def neutral(like, RULE: tl.constexpr):
     state = ()
-    for part in tl.static_range(RULE.parts):
+    for part in tl.static_range(len(RULE.types)):
         state += (neutral_part(like, part, RULE),)
     return state
 
@@ -164,7 +162,7 @@ def neutral(like, RULE: tl.constexpr):
 def only_where(live, state, RULE: tl.constexpr):
     """`state` where `live`, and the neutral one elsewhere, in the shape of `live`."""
     kept = ()
-    for part in tl.static_range(RULE.parts):
+    for part in tl.static_range(len(RULE.types)):
         kept += (tl.where(live, state[part], neutral_part(live, part, RULE)),)
     return kept
 
@@ -174,7 +172,7 @@ def lift(term, position, live, RULE: tl.constexpr):
     """The states of single terms."""
     x = term[0]
     if RULE.omit_nan:
-        live &= (x == x) & (term[len(term) - 1] == term[len(term) - 1])
+        live &= (x == x) & (term[-1] == term[-1])
     if RULE.kind == "greatest":
         state = (_to_ordered(x, RULE),)
         if RULE.ranks:
@@ -216,7 +214,7 @@ def merge(x, y, RULE: tl.constexpr):
         if RULE.paired or RULE.kind == "halves":
             state += (x[1] + y[1],)
     if RULE.counts:
-        state += (x[RULE.parts - 1] + y[RULE.parts - 1],)
+        state += (x[-1] + y[-1],)
     return state
 
 
@@ -233,7 +231,7 @@ def merge_last_axis(state, HALVINGS: tl.constexpr, RULE: tl.constexpr):
     """
     for _ in tl.static_range(HALVINGS):
         evens, odds = (), ()
-        for part in tl.static_range(RULE.parts):
+        for part in tl.static_range(len(RULE.types)):
             x = state[part]
             even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2] // 2, 2)))
             evens += (even,)
@@ -314,7 +312,7 @@ def finish(target, b, row, c, state, terms, mask, RULE: tl.constexpr):
     """Write outputs from their states. `terms` is their number of terms, unless the states hold it."""
     TYPE: tl.constexpr = target.out.data.dtype.element_ty
     if RULE.counts:
-        terms = state[RULE.parts - 1]
+        terms = state[-1]
     touched = mask & (terms > 0)
     if not target.writes_all:
         mask = touched

@@ -1,6 +1,6 @@
 """Reading and checking indices, and the terms that they select."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
@@ -8,7 +8,7 @@ from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.combine import as_term, lift, multiply
 from keyfold.backends.triton.jit import device_function, kernel
 from keyfold.backends.triton.job import IndexSpec, Job
-from keyfold.backends.triton.recipe import Buffer, Recipe, Slot
+from keyfold.backends.triton.recipe import Buffer, Constant, Recipe, Slot
 from keyfold.backends.triton.views import (
     View,
     address,
@@ -25,7 +25,8 @@ from keyfold.dtypes import INT32, INT64
 class IndexView(NamedTuple):
     array: View
     size: int
-    ignore: int | None
+    ignore: int
+    ignores: bool
     wrap: bool
     strict: bool
     narrow: bool  # its values and its size fit in 32 bits, which halves the arithmetic
@@ -44,6 +45,7 @@ class Source(NamedTuple):
     src: View | None
     weights: View | None
     gather: IndexView | None
+    row_weights: bool  # a weight serves all columns, and is loaded once
 
 
 UNCHECKED = Check(None, False)
@@ -51,17 +53,17 @@ UNCHECKED = Check(None, False)
 
 def index_view(slot: int, index: IndexSpec, batch: int = 0, width: int = 0) -> IndexView:
     rules, dtype = index.rules, index.operand.dtype
-    ignore = rules.ignore if rules.ignore is None or rules.ignore < 1 << 63 else rules.ignore - (1 << 64)
+    ignore = ((rules.ignore or 0) + (1 << 63)) % (1 << 64) - (1 << 63)  # the same bits, as int64
     narrow = dtype.itemsize <= 4 and rules.size < 1 << 31
     values = view(slot, index.operand, batch, width)
-    return IndexView(values, rules.size, ignore, rules.wrap and dtype.kind == "i", rules.strict, narrow)
+    wrap = rules.wrap and dtype.kind == "i"
+    return IndexView(values, rules.size, ignore, rules.ignore is not None, wrap, rules.strict, narrow)
 
 
-def indices_for(job: Job) -> tuple[IndexView, ...]:
-    return tuple(
-        index_view(Slot.INDEX + number, index, job.batch, job.width)
-        for number, index in enumerate(job.indices)
-    )
+def indices_for(job: Job) -> tuple[Any, ...]:
+    """An `IndexView` for each axis of the key, and then their number."""
+    axes = [index_view(Slot.INDEX + n, index, job.batch, job.width) for n, index in enumerate(job.indices)]
+    return (*axes, Constant(len(axes)))
 
 
 def source_for(job: Job) -> Source:
@@ -69,6 +71,7 @@ def source_for(job: Job) -> Source:
         job.src and view(Slot.SRC, job.src, job.batch, job.width),
         job.weights and view(Slot.WEIGHTS, job.weights, job.batch, job.width),
         job.gather and index_view(Slot.GATHER, job.gather),
+        job.weights is not None and not job.weights.column,
     )
 
 
@@ -86,8 +89,8 @@ class KeyStore(NamedTuple):
     """Where keys are written: `key - bias`, and `dropped - bias` for an entry with no key."""
 
     keys: View
-    bias: int
     dropped: int
+    bias: Constant = Constant(0)
 
 
 def record_keys(recipe: Recipe, chip: Chip, job: Job, check: Check, out: KeyStore | None = None) -> None:
@@ -120,7 +123,7 @@ def decode_index(index, value):
     """The places that loaded values name, whether they are in range, and whether they are ignored."""
     place = value.to(tl.int32) if index.narrow else value.to(tl.int64)
     size = index.size.to(place.dtype)
-    ignored = place != place if index.ignore is None else place == index.ignore.to(place.dtype)
+    ignored = place == index.ignore.to(place.dtype) if index.ignores else place != place
     if index.wrap:
         place = tl.where(place < 0, place + size, place)
     return place, (place >= 0) & (place < size), ignored
@@ -139,7 +142,7 @@ def read_key(indices, gather, b, j, c, mask):
     `gather`, if any, is only checked: an entry that it drops keeps its key, and has no term.
     """
     key, kept, checked, bad = j * 0, mask, mask, mask & False
-    for axis in tl.static_range(len(indices)):
+    for axis in tl.static_range(indices[-1]):
         place, inside, ignored = read_index(indices[axis], b, j, c, mask)
         key = place if axis == 0 else key.to(tl.int64) * indices[axis].size + place
         kept &= inside & ~ignored
@@ -170,13 +173,17 @@ def read_states(source, b, j, c, live, wanted, RULE: tl.constexpr):
         row, inside, ignored = read_index(source.gather, j * 0, j, j * 0, live)
         row = row.to(tl.int64)
         live &= inside & ~ignored
+    if source.row_weights:
+        weight = load(source.weights, b, j, j * 0, live)
+    elif source.weights is not None:
+        weight = load(source.weights, b, j, c, live & wanted)
     live &= wanted
     if source.src is None:
         term = as_term((live.to(tl.int32),), RULE)
     else:
         term = as_term(load(source.src, b, row, c, live), RULE)
     if source.weights is not None:
-        term = multiply(term, as_term(load(source.weights, b, j, c, live), RULE))
+        term = multiply(term, as_term(weight, RULE))
     return lift(term, j, live, RULE)
 
 
@@ -208,7 +215,7 @@ def find_bounds(index, out, extents, BLOCK: tl.constexpr):
     while unit < count_units(extents, BLOCK):
         b, j, c, mask, _ = locate(unit, extents, BLOCK)
         value = tl.load(address(index.array, b, j, c), mask, other=0).to(tl.int64)
-        if index.ignore is not None:
+        if index.ignores:
             mask &= value != index.ignore
         if index.array.data.dtype.element_ty == tl.uint64:
             value ^= ~MOST

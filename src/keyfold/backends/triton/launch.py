@@ -81,6 +81,8 @@ def _map(function: Callable[[Any], Any], arg: Any) -> Any:
 
 def leaves(arg: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
     if isinstance(arg, tuple):
+        nests = path and any(isinstance(item, tuple) for item in arg)
+        assert not nests or not isinstance(arg[-1], tuple | Buffer | Multiple) and type(arg[-1]) is not int
         for number, item in enumerate(arg):
             yield from leaves(item, (*path, number))
     else:

@@ -114,7 +114,7 @@ def plan_dots(job: Job, chip: Chip) -> Plan:
 
 def plan_ravel(job: Job, chip: Chip) -> Plan:
     recipe = Recipe(chip.most_programs)
-    record_keys(recipe, chip, job, check_for(job), KeyStore(view(Slot.OUT, job.out, 1, 1), 0, -1))
+    record_keys(recipe, chip, job, check_for(job), KeyStore(view(Slot.OUT, job.out, 1, 1), -1))
     return Plan("ravel", ("one launch checks the indices and joins them",), recipe)
 
 
@@ -123,5 +123,5 @@ def plan_group(job: Job, chip: Chip) -> Plan:
     recipe = Recipe(chip.most_programs)
     runs = sort.record_sort(recipe, chip, job, Buffer(Slot.OFFSETS, INT64))
     recipe.call(torch.Tensor.copy_, Buffer(Slot.ORDER, job.out.dtype), runs.order)
-    record_keys(recipe, chip, job, UNCHECKED, KeyStore(view(Slot.OUT, job.out, 1, 1), 0, -1))
+    record_keys(recipe, chip, job, UNCHECKED, KeyStore(view(Slot.OUT, job.out, 1, 1), -1))
     return Plan("sort", ("the keys are sorted in their narrowest type",), recipe)

@@ -6,6 +6,9 @@ Writing one needs no device and no data. A kernel's arguments are given as follo
 - an `int` is an int64 that the compiler knows nothing about, so a new length compiles nothing;
 - a `Multiple` is an int64 of known divisibility, which is what lets the compiler load 16 bytes at once;
 - anything else, `Constant(n)` included, is fixed at compile time.
+
+A tuple that holds tuples must end with a compile-time value. Otherwise Triton 3.6 silently forgets the inner
+tuples' constants when a loop begins.
 """
 
 import math

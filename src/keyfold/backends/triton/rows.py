@@ -5,8 +5,8 @@ piece of level 1, each `piece` of those make one of level 2, and so on; the run 
 left over at each level, and its last terms. No loop is longer than `piece`, however skewed the index is, and
 the order of a run's additions depends on nothing but its length.
 
-A term meets at most `piece / terms + log2(terms) + 1` additions at each level, 20 or so. That keeps the
-accuracy promise in float32 for any run that fits in memory.
+A term meets at most 24 additions at each level: 7 in its step, 16 between steps and one to join the level.
+That keeps the accuracy promise in float32 for six levels, or 2**42 terms.
 
 Pieces of one level are disjoint and equally long, so `start // length` gives each a slot of its own.
 """
@@ -47,20 +47,32 @@ class Lanes(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile:
-    """Several runs side by side, over some of their columns, a few terms at a time."""
+    """Several runs side by side, over some of their columns, a few terms at a time.
+
+    Terms lie along a third axis, or are unrolled. A GPU unrolls: each thread then keeps its columns in its own
+    registers, whereas merging along an axis would send every term through shared memory.
+    """
 
     runs: int
     columns: int
     terms: int
-    halvings: int  # log2(terms)
-    piece_bits: int  # log2(piece)
+    unroll: int = 1
+    piece_bits: int = 0
+
+    @property
+    def halvings(self) -> int:
+        return self.terms.bit_length() - 1
+
+    @property
+    def step(self) -> int:
+        return self.terms * self.unroll
 
 
 def lanes_for(job: Job) -> Lanes:
     return Lanes(count(job.batch // job.own_batch), extent(job.width // job.own_width), count(job.own_width))
 
 
-def tile_for(job: Job, chip: Chip, rule: Rule, runs: int, terms: int) -> Tile:
+def tile_for(job: Job, chip: Chip, rule: Rule, runs: int, most_terms: int) -> Tile:
     """One warp's tile. A thread has one load of each term in flight, as wide as the row allows."""
     width = job.width // job.own_width
     itemsize = max(job.src.dtype.itemsize if job.src else 4, 2)
@@ -72,8 +84,8 @@ def tile_for(job: Job, chip: Chip, rule: Rule, runs: int, terms: int) -> Tile:
     room = chip.threads * min(vector, width & -width)
     columns = min(power_of_two(width), room)
     rows = min(room // columns, power_of_two(runs)) if chip.fits_tiles else room // columns
-    terms = min(terms, power_of_two(job.entries)) if chip.fits_tiles else terms
-    return Tile(rows, columns, terms, terms.bit_length() - 1, chip.piece.bit_length() - 1)
+    terms = min(chip.terms, most_terms, power_of_two(job.entries) if chip.fits_tiles else most_terms)
+    return Tile(rows, columns, terms, min(chip.unroll, most_terms // terms), chip.piece.bit_length() - 1)
 
 
 def tile_count(job: Job, tile: Tile, runs: int) -> int:
@@ -109,13 +121,13 @@ def record_fold(recipe: Recipe, chip: Chip, job: Job, rule: Rule, runs: Runs) ->
     length = sum(levels) * (job.batch * job.width // job.lanes)
     pieces = None if only_last else tuple(recipe.scratch(dtype, length) for dtype in rule.dtypes)
     for level, slots in enumerate(levels):
-        tile = tile_for(job, chip, rule, slots, chip.terms)
+        tile = tile_for(job, chip, rule, slots, chip.piece)
         args = source, runs, lanes, pieces, level + 1, sum(levels[:level]), level == 0, rule, tile
         recipe.launch(fold_pieces, tile_count(job, tile, slots), *args, warps=1)
-    writes_all = not (job.in_place or searches or runs.keys)
+    writes_all = not (job.in_place or searches or runs.sparse)
     if not writes_all:
         record_start(recipe, job)
-    tile = tile_for(job, chip, rule, units, 1 if only_last else chip.terms)
+    tile = tile_for(job, chip, rule, units, 1 if only_last else chip.piece)
     target = target_for(job, writes_all)
     recipe.launch(
         fold_runs,
@@ -161,7 +173,7 @@ def _read_run(runs, run, mask):
     known = mask & (run < runs.known)
     start = tl.minimum(tl.maximum(tl.load(runs.offsets + run, known, other=0), 0), total)
     end = tl.minimum(tl.load(runs.offsets + run + 1, known, other=0), total)
-    if runs.keys is not None:
+    if runs.sparse:
         row = read_sorted(runs.keys, run, mask)
     mask &= (row >= 0) & (row < runs.size)
     return lane, row, start, tl.where(mask & (end > start), tl.minimum(end - start, runs.entries), 0), mask
@@ -175,20 +187,34 @@ def _find_run(runs, position, mask):
 
 
 @device_function
+def _merge_step(states, RULE: tl.constexpr, TILE: tl.constexpr):
+    state = states[0]
+    for turn in tl.static_range(1, len(states)):
+        state = merge(state, states[turn], RULE)
+    return merge_last_axis(state, TILE.halvings, RULE)
+
+
+@device_function
 def _fold_terms(source, runs, b, c, start, length, wanted, RULE: tl.constexpr, TILE: tl.constexpr):
     state = neutral((length > 0) & wanted, RULE)
     longest = tl.max(length.to(tl.int32))
     done = 0
     while done < longest:
-        step = done + tl.arange(0, TILE.terms)[None, None, :]
-        live = step < length.to(tl.int32)
-        j = start + step
-        if runs.order is not None:
-            j = tl.load(runs.order + j, live, other=0).to(tl.int64)
-            live &= j.to(tl.uint64) < runs.entries.to(tl.uint64)
-        states = read_states(source, b, j, c, live, wanted, RULE)
-        state = merge(state, merge_last_axis(states, TILE.halvings, RULE), RULE)
-        done += TILE.terms
+        # In three rounds, so that all loads of a round are in flight together.
+        entries, lives, states = (), (), ()
+        for turn in tl.static_range(tl.constexpr(TILE.unroll)):
+            step = done + turn * TILE.terms + tl.arange(0, TILE.terms)[None, None, :]
+            live = step < length.to(tl.int32)
+            j = start + step
+            if runs.order is not None:
+                j = tl.load(runs.order + j, live, other=0).to(tl.int64)
+                live &= j.to(tl.uint64) < runs.entries.to(tl.uint64)
+            entries += (j,)
+            lives += (live,)
+        for turn in tl.static_range(len(entries)):
+            states += (read_states(source, b, entries[turn], c, lives[turn], wanted, RULE),)
+        state = merge(state, _merge_step(states, RULE, TILE), RULE)
+        done += TILE.step
     return state
 
 
@@ -205,13 +231,16 @@ def _fold_level(pieces, lanes, copy, column, first, length, RULE: tl.constexpr, 
     longest = tl.max(length.to(tl.int32))
     done = 0
     while done < longest:
-        step = done + tl.arange(0, TILE.terms)[None, None, :]
-        live = (step < length.to(tl.int32)) & wanted
         states = ()
-        for part in tl.static_range(RULE.parts):
-            states += (tl.load(pieces[part] + _piece_address(lanes, first + step, copy, column), live),)
-        state = merge(state, merge_last_axis(only_where(live, states, RULE), TILE.halvings, RULE), RULE)
-        done += TILE.terms
+        for turn in tl.static_range(tl.constexpr(TILE.unroll)):
+            step = done + turn * TILE.terms + tl.arange(0, TILE.terms)[None, None, :]
+            live = (step < length.to(tl.int32)) & wanted
+            at, piece = _piece_address(lanes, first + step, copy, column), ()
+            for part in tl.static_range(len(pieces)):
+                piece += (tl.load(pieces[part] + at, live),)
+            states += (only_where(live, piece, RULE),)
+        state = merge(state, _merge_step(states, RULE, TILE), RULE)
+        done += TILE.step
     return state
 
 
@@ -250,7 +279,7 @@ def fold_pieces(
             first = level_start - (total >> below) + (start >> below)
             state = _fold_level(pieces, lanes, copy, column, first, length, RULE, TILE)
         at = _piece_address(lanes, level_start + slot, copy, column)
-        for part in tl.static_range(RULE.parts):
+        for part in tl.static_range(len(RULE.types)):
             tl.store(pieces[part] + at, state[part], whole & wanted)
         unit += tl.num_programs(0)
 

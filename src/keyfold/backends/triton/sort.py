@@ -43,12 +43,13 @@ class SortedKeys(NamedTuple):
 class Runs(NamedTuple):
     offsets: Buffer
     order: Buffer | None  # None if the entries are in order
-    keys: SortedKeys | None  # only for sparse runs
     lanes: Any
     slots: int
     entries: int
     size: int
     known: int  # the number of runs that `offsets` has; any later one is empty
+    keys: SortedKeys | None = None  # only for sparse runs
+    sparse: bool = False
 
 
 def is_sparse(job: Job) -> bool:
@@ -66,7 +67,7 @@ def given_runs(job: Job) -> Runs:
     assert job.groups is not None
     order = job.groups.order and Buffer(Slot.ORDER, job.groups.order)
     offsets = Buffer(Slot.OFFSETS, INT64)
-    return Runs(offsets, order, None, Constant(1), job.size, job.entries, job.size, job.groups.count)
+    return Runs(offsets, order, Constant(1), job.size, job.entries, job.size, job.groups.count)
 
 
 def _new_runs(
@@ -75,7 +76,8 @@ def _new_runs(
     """Given `offsets`, the runs are those of a `Groups`, which has no slot for the dropped entries."""
     slots = job.size if offsets else job.entries if keys else job.size + 1
     offsets = offsets or recipe.scratch(INT64, job.lanes * slots + 1)
-    return Runs(offsets, order, keys, count(job.lanes), slots, job.entries, job.size, job.lanes * slots)
+    known = job.lanes * slots
+    return Runs(offsets, order, count(job.lanes), slots, job.entries, job.size, known, keys, keys is not None)
 
 
 def record_presorted(recipe: Recipe, chip: Chip, job: Job) -> Runs:
@@ -92,7 +94,7 @@ def record_sort(recipe: Recipe, chip: Chip, job: Job, offsets: Buffer | None = N
     total = job.lanes * job.entries
     keys, in_order, order = (recipe.scratch(each, total) for each in (dtype, dtype, INT64))
     by_lane = job.own_width * job.entries if job.own_batch > 1 else 0, 1, job.entries * (job.own_width > 1)
-    store = KeyStore(View(keys, *map(extent, by_lane), False), bias, dropped)  # type: ignore[call-arg]
+    store = KeyStore(View(keys, *map(extent, by_lane), False), dropped, Constant(bias))  # type: ignore[call-arg]
     record_keys(recipe, chip, job, check_for(job), store)
     if total:
         recipe.call(sort_keys, keys, in_order, order, job.lanes, chip.longest_sort)
@@ -185,7 +187,7 @@ def find_offsets(runs, keys, BLOCK: tl.constexpr):
         follows = mask & (run > 0)
         lane = tl.where(follows, run - 1, 0) // tl.maximum(runs.slots, 1)
         limit = run - 1 - lane * runs.slots
-        if runs.keys is not None:
+        if runs.sparse:
             limit = read_sorted(keys, run - 1, follows)
         end = first_above(keys, lane * runs.entries, runs.entries, limit, follows)
         tl.store(runs.offsets + run, tl.where(follows, end, 0), mask)
@@ -223,7 +225,7 @@ def rank_entries(indices, gather, runs, own_width, check, PAIRS: tl.constexpr):
         mine = (unit % per_lane * PAIRS.mine).to(tl.int32) + tl.arange(0, PAIRS.mine)[:, None]
         key, bad = _read_small_key(indices, gather, runs, b, mine, c)
         report(check, bad)
-        limit = mine if runs.keys is None else key
+        limit = key if runs.sparse else mine
         # The rank is counted in the low half of a word, and the end of the run in the high half.
         counts = tl.full((PAIRS.mine, PAIRS.others), 0, tl.int32)
         start = 0
@@ -236,7 +238,7 @@ def rank_entries(indices, gather, runs, own_width, check, PAIRS: tl.constexpr):
         total = tl.sum(counts, 1, keep_dims=True)
         position, end = lane * runs.entries + (total & 0xFFFF), lane * runs.entries + (total >> 16)
         tl.store(runs.order + position, mine, mine < runs.entries)
-        if runs.keys is None:
+        if not runs.sparse:
             tl.store(runs.offsets + lane * runs.slots + mine + 1, end, mine < runs.slots)
         else:
             tl.store(runs.keys.data + position, key, mine < runs.entries)

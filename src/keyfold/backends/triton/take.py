@@ -64,11 +64,9 @@ def record_dots(recipe: Recipe, chip: Chip, job: Job) -> None:
     pairs = job.entries * job.batch
     if not pairs:
         return record_keys(recipe, chip, job, check)
-    terms = min(power_of_two(job.width), 16 * chip.terms)
+    terms = min(power_of_two(job.width), 4 * chip.threads)
     rows = max(chip.block // 2 // terms, 1)
-    tile = Tile(
-        min(rows, power_of_two(pairs)) if chip.fits_tiles else rows, 1, terms, terms.bit_length() - 1, 0
-    )
+    tile = Tile(min(rows, power_of_two(pairs)) if chip.fits_tiles else rows, 1, terms)
     shape = Products(pairs, job.batch, extent(job.width))
     args = target_for(job, True), source_for(job), indices_for(job), shape, check, rule, tile
     recipe.launch(dot_rows, ceil_div(pairs, tile.runs), *args, warps=1, check=check)
