@@ -9,7 +9,7 @@ from keyfold import backends
 from keyfold.arrays import Array, Layout, Library, is_array, unbroadcast
 from keyfold.backends import Backend
 from keyfold.dtypes import INT64
-from keyfold.faults import BadData, diagnose
+from keyfold.faults import MAX_SIZE, BadData, diagnose
 from keyfold.form import Form, Operand, fold
 from keyfold.groups import Groups
 from keyfold.problem import (
@@ -144,7 +144,7 @@ def _histogram(lib: Library, backend: Backend, problem: Histogram) -> Array:
 
 def _extent(lib: Library, backend: Backend, problem: Extent) -> int:
     low, high = backend.bounds(lib, problem.index)
-    if low < 0 and problem.index.invalid != "skip":
+    if high >= MAX_SIZE or (low < 0 and problem.index.invalid != "skip"):
         raise BadData
     return max(high + 1, 0)
 

@@ -30,7 +30,10 @@ def adopt(value: Any, name: str, like: Any = None) -> ndarray:
         raise TypeError(f"{name} is a lazy array, which this call does not support; compute it first")
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill or compress it first")
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged: its rows differ in length") from error
     if array.dtype.kind in "OSU":
         raise TypeError(f"{name} must hold numbers of a machine type, got {type(value).__name__}")
     return array

@@ -1,11 +1,14 @@
 """The threads that run a kernel's tasks. No result depends on how many there are."""
 
+import contextlib
 import ctypes
 import functools
 import operator
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor, wait
+import threading
+from contextvars import ContextVar
+from queue import SimpleQueue
 from typing import Any
 
 MAX_THREADS = 1024
@@ -20,11 +23,14 @@ def _default_count() -> int:
 
 _count = _default_count()
 _forked = False
+# For callers that already run one call on each core, as Dask's workers do.
+thread_limit = ContextVar("thread_limit", default=MAX_THREADS)
 
 
 def get_num_threads() -> int:
     """The number of threads that a call on the CPU may use."""
-    return _count
+    limit = thread_limit.get()
+    return _count if _count < limit else limit
 
 
 def set_num_threads(n: int) -> None:
@@ -40,20 +46,45 @@ def run_on(threads: int, worker: Any, address: int, argument: Any) -> None:
     if "torch" in sys.modules and not _forked and (parallel := _openmp()):
         parallel(address, argument, threads, 0)
         return
-    helpers = [_pool().submit(worker, argument) for _ in range(threads - 1)]
+    # Whoever holds a ticket's lock has it: a helper while it works, and in the end the caller.
+    tickets = [threading.RLock() for _ in range(threads - 1)]
     try:
+        for number, ticket in enumerate(tickets):
+            _start_helper(number)
+            _requests().put((ticket, worker, argument))
         worker(argument)
     finally:
-        _join([helper for helper in helpers if not helper.cancel()])
+        _collect(tickets)
 
 
-def _join(helpers: list[Any]) -> None:
+def _collect(tickets: list[Any]) -> None:
     """Wait even through an interrupt, which would otherwise free arrays that the helpers still use."""
     try:
-        wait(helpers)
+        for ticket in tickets:
+            ticket.acquire()
     except BaseException:
-        _join(helpers)
+        _collect(tickets)
         raise
+
+
+def _help(requests: "SimpleQueue[Any]") -> None:
+    while True:
+        ticket, worker, argument = requests.get()
+        if ticket.acquire(blocking=False):
+            worker(argument)
+            ticket.release()
+
+
+@functools.cache
+def _requests() -> "SimpleQueue[Any]":
+    return SimpleQueue()
+
+
+@functools.cache
+def _start_helper(number: int) -> None:
+    # Not an executor, which refuses work once the main thread ends.
+    with contextlib.suppress(RuntimeError):  # if no thread can be started, the caller does all the tasks
+        threading.Thread(target=_help, args=[_requests()], name=f"keyfold-{number}", daemon=True).start()
 
 
 @functools.cache
@@ -68,15 +99,11 @@ def _openmp() -> Any:
     return parallel
 
 
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(MAX_THREADS, "keyfold")  # it starts a thread only when none is idle
-
-
 def _after_fork() -> None:
     global _forked
     _forked = True  # the OpenMP runtime would wait for threads that the child does not have
-    _pool.cache_clear()
+    _requests.cache_clear()
+    _start_helper.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,0 +1,147 @@
+"""Records of int64 that Python fills and kernels read by name.
+
+A record is a dataclass of ints and other records. In a kernel it is a pointer, whose Numba type also
+carries the variant: the facts that are fixed at compile time, read as `record.variant.name`.
+"""
+
+import functools
+from array import array
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.imputils import lower_builtin, lower_getattr_generic, lower_setattr_generic
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr, infer_global
+from numba.extending import models, register_model
+
+WORD = ir.IntType(64)
+
+
+@functools.cache
+def layout(record: type) -> dict[str, tuple[int, Any]]:
+    """For each field, its offset in words and its type. The empty name marks the end."""
+    places: dict[str, tuple[int, Any]] = {}
+    offset = 0
+    for field in fields(record):
+        places[field.name] = offset, field.type
+        offset += 1 if field.type is int else words(field.type)
+    return places | {"": (offset, None)}
+
+
+def words(record: Any) -> int:
+    return layout(record)[""][0]
+
+
+def offset_of(record: type, path: str) -> int:
+    """Where a field such as "src.address" lies in the packed record."""
+    name, _, rest = path.partition(".")
+    offset, kind = layout(record)[name]
+    return offset + offset_of(kind, rest) if rest else offset
+
+
+def pack(*records: Any) -> "array[int]":
+    packed = array("q")
+    for record in records:
+        for value in vars(record).values():
+            if isinstance(value, int):
+                packed.append(value)
+            else:
+                packed.extend(pack(value))
+    return packed
+
+
+class RecordType(types.Type):
+    def __init__(self, record: Any, variant: Any = None) -> None:
+        self.record, self.variant = record, variant
+        super().__init__(f"{record.__name__}[{variant}]")
+
+
+class VariantType(types.Dummy):
+    def __init__(self, variant: Any) -> None:
+        self.variant = variant
+        super().__init__(f"Variant[{variant}]")
+
+
+register_model(VariantType)(models.OpaqueModel)
+
+
+@register_model(RecordType)
+class _RecordModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, record_type: RecordType) -> None:
+        super().__init__(manager, record_type, WORD.as_pointer())
+
+
+@infer_getattr
+class _RecordFields(AttributeTemplate):
+    key = RecordType
+
+    def generic_resolve(self, owner: RecordType, name: str) -> Any:
+        if name == "variant":
+            return VariantType(owner.variant)
+        kind = layout(owner.record)[name][1]
+        return types.int64 if kind is int else RecordType(kind)
+
+
+@infer_getattr
+class _VariantFacts(AttributeTemplate):
+    key = VariantType
+
+    def generic_resolve(self, owner: VariantType, name: str) -> Any:
+        return types.boolean if isinstance(getattr(owner.variant, name), bool) else types.int64
+
+
+def read_field(builder: Any, record: Any, pointer: Any, path: str) -> Any:
+    value = builder.load(builder.gep(pointer, [WORD(offset_of(record, path))]))
+    if record.__dataclass_params__.frozen:  # so that stores to arrays do not force it to be read again
+        value.set_metadata("invariant.load", builder.module.add_metadata([]))
+    return value
+
+
+@lower_getattr_generic(RecordType)
+def _get_field(context: Any, builder: Any, owner: RecordType, pointer: Any, name: str) -> Any:
+    if name == "variant":
+        return context.get_dummy_value()
+    offset, kind = layout(owner.record)[name]
+    if kind is int:
+        return read_field(builder, owner.record, pointer, name)
+    return builder.gep(pointer, [WORD(offset)])
+
+
+@lower_setattr_generic(RecordType)
+def _set_field(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
+    place = builder.gep(args[0], [WORD(offset_of(signature.args[0].record, name))])
+    builder.store(context.cast(builder, args[1], signature.args[1], types.int64), place)
+
+
+@lower_getattr_generic(VariantType)
+def _get_fact(context: Any, builder: Any, owner: VariantType, value: Any, name: str) -> Any:
+    fact = getattr(owner.variant, name)
+    return cgutils.bool_t(fact) if isinstance(fact, bool) else WORD(fact)
+
+
+def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes `emit(builder, argument_types, *arguments)`, which writes LLVM IR, callable as `emit(*arguments)`.
+
+    `result` is the Numba type that it returns, or a function from the argument types to that.
+    """
+
+    def register(emit: Callable[..., Any]) -> Callable[..., Any]:
+        class Typing(AbstractTemplate):
+            key = emit
+
+            def generic(self, given: Any, keywords: Any) -> Any:
+                given = [types.int64 if isinstance(each, types.Integer) else each for each in given]
+                return (result if isinstance(result, types.Type) else result(*given))(*given)
+
+        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            value = emit(builder, signature.args, *arguments)
+            return context.get_dummy_value() if value is None else value
+
+        infer_global(emit, types.Function(Typing))
+        lower_builtin(emit, types.VarArg(types.Any))(lower)
+        return emit
+
+    return register

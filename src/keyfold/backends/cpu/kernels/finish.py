@@ -1,0 +1,55 @@
+"""Merges tables of states, in order, and writes the results."""
+
+from keyfold.backends.cpu.codegen.jit import inline
+from keyfold.backends.cpu.codegen.primitives import call, words_at
+from keyfold.backends.cpu.kernels.jobs import Job, Tile
+from keyfold.backends.cpu.kernels.states import load_state, merge, write, write_at
+from keyfold.backends.cpu.kernels.tasks import new_tile, place_tile
+
+
+@inline
+def keys_per_finish(pitch: int) -> int:
+    """How many keys one task of `finish_slices` takes: enough to stream, and few enough to share out."""
+    return max((1 << 13) // pitch, 1)
+
+
+def finish_tile(job: Job, tile: Tile) -> int:
+    """Write the tile's keys from its `copies` tables, in which they start at slot `first`.
+
+    With one column the vectors run along the keys; the plan then sets the column strides to suit.
+    """
+    folding, tables = job.variant, job.tables
+    table, first, copies, hits = tile.table, tile.first, tile.copies, tile.hits
+    batch, low, left = tile.batch, tile.low, tile.column
+    if folding.hashes:
+        names = words_at(table + tables.hash_offset + (8 << tables.hash_bits))
+        columns = 1 if folding.elementwise else tile.columns
+        for number in range(tile.used):
+            for c in range(0, columns, folding.lanes):
+                state = load_state(job, table, (number + 1) * tables.pitch + c)
+                write_at(job, names[number] + c * job.out.column, columns - c, hits, state)
+        return 0
+    rows, columns = (tile.owned, tile.columns) if folding.wide else (1, tile.owned)
+    for row in range(rows):
+        for c in range(0, columns, folding.lanes):
+            slot = first + row * tables.pitch + c
+            state = load_state(job, table, slot)
+            for copy in range(1, copies):
+                state = merge(job, state, load_state(job, table + copy * tables.bytes, slot))
+            write(job, batch, low + row, left + c, columns - c, hits, state)
+    return 0
+
+
+def finish_slices(job: Job, task: int, worker: int) -> int:
+    """Finish a share of the keys, once every slice has filled its table."""
+    tile, share = new_tile(), keys_per_finish(job.tables.pitch)
+    group, part = divmod(task, -(-job.split.owned_keys // share))
+    place_tile(job, tile, group * job.split.slices)
+    tile.table, tile.copies = (
+        job.tables.address + group * job.split.slices * job.tables.bytes,
+        job.split.slices,
+    )
+    tile.first = part * share * job.tables.pitch
+    tile.low += part * share
+    tile.owned = min(share, tile.owned - part * share)
+    return call(job.finish, job, tile)

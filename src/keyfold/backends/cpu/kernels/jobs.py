@@ -1,0 +1,201 @@
+"""What kernels are given: a job, which is data, and a variant, which is compiled in."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from keyfold.backends.cpu.codegen.memory import Access
+from keyfold.dtypes import UINT64, DType
+
+BLOCK = 512  # keys read at a time: 4 KB, which stays in the first cache beside a table
+DROPPED, BAD = -1, -2  # what stands for an entry that has no key
+SPARE_ROWS = 8  # a hot key is spread over this many rows, to hide the delay from a store to its reload
+
+
+@dataclass
+class Status:
+    """What the threads of a job share. It is the head of every job."""
+
+    kernel: int = 0
+    tasks: int = 0
+    grain: int = 1  # tasks claimed at a time
+    claimed: int = 0
+    workers: int = 0
+    bad: int = 0
+    highest: int = -1  # key seen
+    long_runs: int = 0
+
+
+@dataclass(frozen=True)
+class Strided:
+    address: int = 0
+    batch: int = 0  # strides, in bytes
+    entry: int = 0
+    column: int = 0
+
+
+class Reading(NamedTuple):
+    values: Access
+    elementwise: bool = False
+    wraps: bool = False
+    ignores: bool = False
+    joins: bool = False  # it refines the keys that an earlier reader left
+
+    @property
+    def itemsize(self) -> int:
+        return self.values.dtype.itemsize
+
+    @property
+    def dense(self) -> bool:
+        return self.values.step == "unit"
+
+    @property
+    def bias(self) -> int:
+        """What maps the values onto int64, by exclusive or, and keeps their order."""
+        return -(1 << 63) if self.values.dtype is UINT64 else 0
+
+
+@dataclass(frozen=True)
+class Reader:
+    """One index, and the kernel that turns its values into keys."""
+
+    variant: ClassVar[Reading]
+    kernel: int = 0
+    values: Strided = Strided()
+    size: int = 0
+    ignore: int = 0
+    outside: int = BAD  # what a value out of range becomes
+    radix: int = 0  # joining gives `key * radix + value * weight`
+    weight: int = 1
+
+
+class Folding(NamedTuple):
+    """A reduction as a kernel computes it. What a kernel does not use is left out, to share its code."""
+
+    reduce: str
+    term: DType
+    lanes: int = 1
+    ragged: bool = False  # the last vector of a row may be partial
+    counter: DType | None = None  # the type of a plane of counts, if states have one
+    omits_nan: bool = False
+    with_position: bool = False
+    src: Access | None = None  # without it every term is 1
+    weights: Access | None = None
+    out: Access | None = None
+    base: Access | None = None
+    includes_self: bool = False
+    order: Access | None = None  # the entry at each sorted position
+    gather: Access | None = None
+    elementwise: bool = False  # each column has keys of its own
+    wide: bool = False  # a row is more than one vector
+    filters: bool = False  # threads own ranges of keys
+    hashes: bool = False
+    direct: bool = False
+
+    @property
+    def ordered(self) -> bool:
+        return self.order is not None
+
+    @property
+    def gathers(self) -> bool:
+        return self.gather is not None
+
+    @property
+    def weighted(self) -> bool:
+        return self.weights is not None
+
+    @property
+    def src_bytes(self) -> int:
+        return self._vector_bytes(self.src)
+
+    @property
+    def out_bytes(self) -> int:
+        return self._vector_bytes(self.base)
+
+    @property
+    def order_bytes(self) -> int:
+        return self.order.dtype.itemsize if self.order else 0
+
+    def _vector_bytes(self, access: Access | None) -> int:
+        return self.lanes * access.dtype.itemsize if access and access.step == "unit" else 0
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Scratch memory of states: plane after plane, each of `capacity` slots, `pitch` slots to a key."""
+
+    address: int = 0
+    bytes: int = 0  # from one table to the next
+    capacity: int = 0
+    pitch: int = 0
+    hash_bits: int = 0
+    hash_offset: int = 0  # where in a table its hash map lies
+
+
+@dataclass(frozen=True)
+class Split:
+    """The tasks: every combination of a slice of entries, a range of keys, a tile of columns and a batch."""
+
+    slices: int = 1
+    slice_length: int = 0
+    owners: int = 1
+    owned_keys: int = 0
+    tiles: int = 1
+    tile_width: int = 1
+    batches: int = 1  # that one task takes
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Run r is the sorted positions from `starts[r]` up to `starts[r + 1]`."""
+
+    starts: int = 0
+    count: int = 0
+    outputs: int = 0  # the key of each run; 0 if it is the run's number
+    order: int = 0
+    positions: int = 0  # how many there are
+    piece_length: int = 0
+    lookahead: int = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    variant: ClassVar[Any]  # a `Folding`, unless the kernel says otherwise
+    status: Status = field(default_factory=Status)
+    batch: int = 1
+    entries: int = 0
+    width: int = 1
+    size: int = 0
+    rows: int = 0
+    out: Strided = Strided()
+    base: Strided = Strided()
+    src: Strided = Strided()
+    weights: Strided = Strided()
+    arg: int = 0  # laid out as `out`
+    split: Split = Split()
+    tables: Tables = Tables()
+    runs: Runs = Runs()
+    stage: int = 0  # kernels that the main one calls
+    finish: int = 0
+    gather: Reader = Reader()
+    readers: int = 0
+    reader: Reader = Reader()  # the other readers follow the job
+
+
+@dataclass
+class Tile:
+    """A task's place in the problem, and the block of entries that it has in hand."""
+
+    batch: int
+    column: int
+    columns: int
+    first: int  # entry of the block
+    rows: int  # entries in the block
+    low: int  # the first key that the task owns
+    owned: int
+    table: int
+    copies: int  # tables to merge when finishing
+    hits: int  # terms of each output, for states that do not count their own
+    hot: int
+    used: int  # keys in the hash map
+    keys: int  # addresses of BLOCK words each
+    picked: int

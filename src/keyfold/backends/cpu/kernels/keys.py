@@ -1,0 +1,104 @@
+"""Turns indices of any type and stride into blocks of checked int64 keys.
+
+This is the only code that reads an index for the first time, so the rules of `Index` are here alone.
+"""
+
+from keyfold.backends.cpu.codegen.jit import inline
+from keyfold.backends.cpu.codegen.primitives import (
+    call,
+    integer_reader,
+    pick,
+    prefetch,
+    sibling,
+    within,
+    words_at,
+)
+from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Job, Reader, Tile
+from keyfold.backends.cpu.kernels.tasks import new_block, new_tile, place_tile
+
+LINE = 64
+ROWS_AHEAD = 8  # of a tile of columns, whose strides the processor's own prefetcher does not follow
+
+_value = integer_reader("values")
+
+
+def read_index(reader: Reader, tile: Tile, into: int) -> int:
+    """Write the keys of a block, row by row. Returns the highest, or BAD if any is bad."""
+    reading, values = reader.variant, reader.values
+    start = values.address + tile.batch * values.batch + tile.first * values.entry
+    if reading.elementwise:
+        start += tile.column * values.column
+        lines, length, step = tile.rows, tile.columns, values.column
+    else:
+        lines, length, step = 1, tile.rows, values.entry
+    if reading.dense:
+        step = reading.itemsize
+    lowest = highest = DROPPED
+    for line in range(lines):
+        keys, address = words_at(into + 8 * line * length), start + line * values.entry
+        if reading.dense and reading.elementwise:
+            for offset in range(0, length * step + LINE - 1, LINE):
+                prefetch(address + ROWS_AHEAD * values.entry + offset)
+        for i in range(length):
+            value = _value(reader, address, i * step)
+            key = value + (value >> 63 & reader.size) if reading.wraps else value
+            key = pick(within(key, reader.size), key, reader.outside)
+            if reading.ignores:
+                key = pick(value == reader.ignore, DROPPED, key)
+            if reading.joins:
+                earlier = keys[i]
+                neither = pick(within(earlier, key), key, earlier)  # DROPPED, else BAD
+                key = pick(earlier | key < 0, neither, earlier * reader.radix + key * reader.weight)
+            keys[i] = key
+            lowest, highest = min(lowest, key), max(highest, key)
+    return BAD if lowest == BAD else highest
+
+
+@inline
+def read_keys(job: Job, tile: Tile) -> int:
+    """Fill `tile.keys` from all of the job's indices. Returns the highest key, or BAD, which it reports."""
+    highest = DROPPED
+    for number in range(job.readers):
+        reader = sibling(job.reader, number)
+        highest = call(reader.kernel, reader, tile, tile.keys)
+    if highest == BAD:
+        job.status.bad = 1
+    return highest
+
+
+@inline
+def slice_bounds(job: Job, number: int) -> tuple[int, int]:
+    start = number * job.split.slice_length
+    return start, min(start + job.split.slice_length, job.entries)
+
+
+def check_keys(job: Job, task: int, worker: int) -> int:
+    """Only look for bad keys; or, given `job.out`, also keep the keys there."""
+    tile = new_tile()
+    start, stop = slice_bounds(job, place_tile(job, tile, task))
+    tile.keys = new_block()
+    step = BLOCK // tile.columns
+    for first in range(start, stop, step):
+        tile.first, tile.rows = first, min(step, stop - first)
+        if job.out.address:
+            tile.keys = job.out.address + 8 * first
+        if read_keys(job, tile) == BAD:
+            break
+    return 0
+
+
+def find_bounds(job: Job, task: int, worker: int) -> int:
+    """Widen the thread's pair at `job.out` to cover the values of a slice that are not ignored."""
+    tile, reader = new_tile(), job.reader
+    start, stop = slice_bounds(job, place_tile(job, tile, task))
+    step = job.variant.itemsize if job.variant.dense else reader.values.entry
+    address = reader.values.address + tile.batch * reader.values.batch + start * step
+    bounds = words_at(job.out.address + 16 * worker)
+    lowest, highest = bounds[0], bounds[1]
+    for i in range(stop - start):
+        value = _value(job, address, i * step)
+        ignored = job.variant.ignores and value == reader.ignore
+        lowest = min(lowest, pick(ignored, 2**63 - 1, value ^ job.variant.bias))
+        highest = max(highest, pick(ignored, -(2**63), value ^ job.variant.bias))
+    bounds[0], bounds[1] = lowest, highest
+    return 0

@@ -1,0 +1,131 @@
+"""Finds the runs of an index: by a stable counting sort, or by one scan if it already ascends.
+
+The sort is three jobs. Each slice counts its keys in a table of its own, the counts become the positions at
+which each slice starts each key, and each slice places its entries. The variant is a `Sorting`.
+"""
+
+from typing import NamedTuple
+
+from keyfold.backends.cpu.codegen.memory import Access
+from keyfold.backends.cpu.codegen.primitives import clamp, integer_reader, integer_writer, prefetch, words_at
+from keyfold.backends.cpu.kernels.hashing import clear_map, number_of
+from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Job
+from keyfold.backends.cpu.kernels.keys import read_keys, slice_bounds
+from keyfold.backends.cpu.kernels.tasks import new_block, new_tile
+
+_get = integer_reader("position")
+_put = integer_writer("position")
+AHEAD = 16
+
+
+class Sorting(NamedTuple):
+    position: Access  # of keys, counts and the order alike
+    sparse: bool = False  # the runs are only those that occur, and `runs.outputs` lists their keys
+
+    @property
+    def step(self) -> int:
+        return self.position.dtype.itemsize
+
+
+def count_keys(job: Job, task: int, worker: int) -> int:
+    """Keep a slice's keys in `job.out`, and count them. If sparse, there is one slice, and keys are renumbered."""
+    tile, step = new_tile(), job.variant.step
+    tile.batch, tile.keys = 0, new_block()
+    keys, counts, used = words_at(tile.keys), job.tables.address + task * job.tables.bytes, 0
+    names = job.runs.outputs - (8 << job.tables.hash_bits)
+    if job.variant.sparse:
+        clear_map(names, job.tables.hash_bits)
+    for key in range(job.runs.count + 1):
+        _put(job, counts, key * step, 0)
+    start, stop = slice_bounds(job, task)
+    for first in range(start, stop, BLOCK):
+        rows = min(BLOCK, stop - first)
+        tile.first, tile.rows = first, rows
+        if read_keys(job, tile) == BAD:
+            return 0
+        if job.variant.sparse:
+            for i in range(rows):
+                if keys[i] != DROPPED:
+                    keys[i] = number_of(names, job.tables.hash_bits, keys[i], used)
+                    used = max(used, keys[i] + 1)
+        for i in range(rows):
+            _put(job, job.out.address + first * step, i * step, keys[i])
+        for i in range(rows):
+            place = clamp(keys[i], job.runs.count) * step
+            _put(job, counts, place, _get(job, counts, place) + 1)
+    if job.variant.sparse:
+        job.status.highest = used - 1
+    return 0
+
+
+def sum_counts(job: Job, task: int, worker: int) -> int:
+    """Dropped entries count as one more key, so they end up behind all others."""
+    starts, position = words_at(job.runs.starts), 0
+    for key in range(job.runs.count + 1):
+        starts[key] = position
+        for number in range(job.split.slices):
+            counts = job.tables.address + number * job.tables.bytes
+            count = _get(job, counts, key * job.variant.step)
+            _put(job, counts, key * job.variant.step, position)
+            position += count
+    return 0
+
+
+def place_entries(job: Job, task: int, worker: int) -> int:
+    step, cursors = job.variant.step, job.tables.address + task * job.tables.bytes
+    start, stop = slice_bounds(job, task)
+    for entry in range(start, stop):
+        later = clamp(_get(job, job.out.address, min(entry + AHEAD, stop - 1) * step), job.runs.count) * step
+        prefetch(job.runs.order + _get(job, cursors, later) * step)
+        place = clamp(_get(job, job.out.address, entry * step), job.runs.count) * step
+        position = _get(job, cursors, place)
+        _put(job, cursors, place, position + 1)
+        _put(job, job.runs.order, position * step, entry)
+    return 0
+
+
+def scan_sorted(job: Job, task: int, worker: int) -> int:
+    """Note where each run starts. Reports as bad an index that falls, or that has a dropped entry."""
+    tile, starts, outputs = new_tile(), words_at(job.runs.starts), words_at(job.runs.outputs)
+    tile.batch, tile.keys = 0, new_block()
+    keys, previous, used = words_at(tile.keys), -1, 0
+    start, stop = slice_bounds(job, task)
+    if start:
+        tile.first, tile.rows = start - 1, 1
+        previous = max(read_keys(job, tile), -1)
+    for first in range(start, stop, BLOCK):
+        rows = min(BLOCK, stop - first)
+        tile.first, tile.rows = first, rows
+        read_keys(job, tile)
+        falls = keys[0] < max(previous, 0)
+        for i in range(1, rows):
+            falls |= keys[i] < keys[i - 1]
+        if falls:
+            job.status.bad = 1
+            return 0
+        if keys[rows - 1] == previous:
+            continue
+        if job.variant.sparse:
+            for i in range(rows):
+                starts[used], outputs[used] = first + i, keys[i]
+                used += keys[i] != previous
+                previous = keys[i]
+        else:
+            # Backwards, so that a key's first entry is written last; then keys that do not occur.
+            last = keys[rows - 1]
+            for key in range(previous + 1, last + 1):
+                starts[key] = job.entries
+            for i in range(rows - 1, -1, -1):
+                if keys[i] == previous:
+                    break
+                starts[keys[i]] = first + i
+            following = job.entries
+            for key in range(last, previous, -1):
+                following = starts[key] = min(starts[key], following)
+            previous = last
+    if job.variant.sparse:
+        starts[used], job.status.highest = job.entries, used - 1
+    elif stop == job.entries:
+        for key in range(previous + 1, job.runs.count + 1):
+            starts[key] = job.entries
+    return 0

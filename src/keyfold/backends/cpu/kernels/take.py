@@ -1,0 +1,91 @@
+"""The kernels that read by index: rows, and dot products of pairs of rows."""
+
+from keyfold.backends.cpu.codegen.memory import Span, converted, store
+from keyfold.backends.cpu.codegen.primitives import call, prefetch, words_at
+from keyfold.backends.cpu.codegen.vector import Vector
+from keyfold.backends.cpu.kernels.combine import State
+from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, Job
+from keyfold.backends.cpu.kernels.keys import LINE, read_keys, slice_bounds
+from keyfold.backends.cpu.kernels.states import Emitter, add_term, identity, state_primitive
+from keyfold.backends.cpu.kernels.tasks import new_block, new_tile, place_tile
+
+AHEAD = 8  # rows
+
+
+def take_rows(job: Job, task: int, worker: int) -> int:
+    folding, tile = job.variant, new_tile()
+    start, stop = slice_bounds(job, place_tile(job, tile, task))
+    tile.keys = new_block()
+    keys, batch, left, columns = words_at(tile.keys), tile.batch, tile.column, tile.columns
+    corner = job.src.address + batch * job.src.batch + left * job.src.column
+    step = BLOCK // columns if folding.elementwise else BLOCK
+    for first in range(start, stop, step):
+        rows = min(step, stop - first)
+        tile.first, tile.rows = first, rows
+        if read_keys(job, tile) == BAD:
+            return 0
+        for i in range(rows):
+            for c in range(0, columns if folding.wide else 1, folding.lanes):
+                key = keys[i * columns + c] if folding.elementwise else keys[i]
+                if folding.src_bytes >= LINE:
+                    later = corner + keys[min(i + AHEAD, rows - 1)] * job.src.entry + c * job.src.column
+                    for offset in range(0, folding.src_bytes + 1, LINE):
+                        prefetch(later + offset)
+                if key < 0:
+                    _write_zeros(job, batch, first + i, left + c, columns - c)
+                else:
+                    _copy(job, batch, first + i, key, left + c, columns - c)
+    return 0
+
+
+def dot_rows(job: Job, task: int, worker: int) -> int:
+    """The left rows are the job's `weights`, the right rows its `src`, and the heads its batch."""
+    folding, tile = job.variant, new_tile()
+    start, stop = slice_bounds(job, task)
+    tile.batch, tile.keys, gathered = 0, new_block(), new_block()
+    keys, rows = words_at(tile.keys), words_at(gathered)
+    for first in range(start, stop, BLOCK):
+        count = min(BLOCK, stop - first)
+        tile.first, tile.rows = first, count
+        if read_keys(job, tile) == BAD:
+            return 0
+        if folding.gathers:
+            call(job.gather.kernel, job.gather, tile, gathered)
+        else:
+            for i in range(count):
+                rows[i] = first + i
+        for i in range(count):
+            later = min(i + AHEAD, count - 1)
+            left, right = (
+                job.weights.address + keys[later] * job.weights.entry,
+                job.src.address + rows[later] * job.src.entry,
+            )
+            for head in range(job.batch):
+                state = identity(job)
+                for c in range(0, job.width if keys[i] | rows[i] >= 0 else 0, folding.lanes):
+                    for offset in range(0, folding.src_bytes, LINE):
+                        prefetch(left + head * job.weights.batch + c * job.weights.column + offset)
+                        prefetch(right + head * job.src.batch + c * job.src.column + offset)
+                    state = add_term(job, head, keys[i], rows[i], c, job.width - c, state)
+                _write_total(job, head, first + i, state)
+    return 0
+
+
+@state_primitive()
+def _copy(emit: Emitter, batch: Vector, entry: Vector, row: Vector, column: Vector, active: Vector) -> None:
+    emit.put(batch, entry, column, active, emit.read("src", batch, row, column, active))
+
+
+@state_primitive()
+def _write_zeros(emit: Emitter, batch: Vector, entry: Vector, column: Vector, active: Vector) -> None:
+    emit.put(batch, entry, column, active, emit.identity())
+
+
+@state_primitive()
+def _write_total(emit: Emitter, head: Vector, entry: Vector, state: State) -> None:
+    while state[0].lanes > 1:
+        state = [even + odd for even, odd in (plane.halves() for plane in state)]
+    out = emit.folding.out
+    assert out
+    span = Span(emit.field("out.address").value, emit.offset("out", head, entry, head.alike(0)).value)
+    store(emit.builder, out, span, converted([plane + 0.0 for plane in state], out.dtype))

@@ -1,0 +1,44 @@
+"""How threads share out the tasks of a job."""
+
+from keyfold.backends.cpu.codegen.jit import inline
+from keyfold.backends.cpu.codegen.primitives import atomic, call, stack_record, stack_words
+from keyfold.backends.cpu.codegen.records import offset_of
+from keyfold.backends.cpu.kernels.jobs import BLOCK, Job, Status, Tile
+
+new_tile = stack_record(Tile)
+new_block = stack_words(BLOCK)
+note_highest = atomic("max", offset_of(Status, "highest"))
+_claim = atomic("add", offset_of(Status, "claimed"))
+_enlist = atomic("add", offset_of(Status, "workers"))
+
+
+def work(status: Status) -> int:
+    """What each thread runs. A kernel is called with its job, its task and the number of its thread."""
+    worker = _enlist(status, 1)
+    while not status.bad:
+        first = _claim(status, status.grain)
+        if first >= status.tasks:
+            break
+        for task in range(first, min(first + status.grain, status.tasks)):
+            call(status.kernel, status, task, worker)
+    return 0
+
+
+@inline
+def place_tile(job: Job, tile: Tile, task: int) -> int:
+    """Fill in where a task works, and return the number of its slice."""
+    split = job.split
+    number = owner = column_tile = 0
+    # Most of these are 1, and a division takes longer than a small task.
+    if split.slices > 1:
+        task, number = divmod(task, split.slices)
+    if split.owners > 1:
+        task, owner = divmod(task, split.owners)
+    if split.tiles > 1:
+        task, column_tile = divmod(task, split.tiles)
+    tile.batch = task * split.batches
+    tile.column = column_tile * split.tile_width
+    tile.columns = min(split.tile_width, job.width - tile.column)
+    tile.low = owner * split.owned_keys
+    tile.owned = min(split.owned_keys, job.size - tile.low)
+    return number

@@ -1,0 +1,167 @@
+"""What every launch shares: describing arrays and indices to kernels, scratch memory, and starting threads."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+from array import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keyfold.arrays import Array, Library, ndarrays
+from keyfold.backends.cpu import threads as pool
+from keyfold.backends.cpu.codegen.jit import compiled
+from keyfold.backends.cpu.codegen.memory import Access
+from keyfold.backends.cpu.codegen.records import offset_of, pack, words
+from keyfold.backends.cpu.kernels import keys, tasks
+from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Job, Reader, Reading, Split, Strided
+from keyfold.backends.cpu.plan import ceil_div, slices_for, threads_for
+from keyfold.form import Operand, byte_range
+from keyfold.problem import Index
+
+field = functools.partial(offset_of, Job)
+OUT, BASE, SRC, WEIGHTS, TABLES, GATHER, INDEX = (
+    field(f"{name}.address")
+    for name in ("out", "base", "src", "weights", "tables", "gather.values", "reader.values")
+)
+ARG, FOUND_BAD, HIGHEST = field("arg"), field("status.bad"), field("status.highest")
+_READER_WORDS = words(Reader)
+_HUGE_PAGE = 2 << 20
+
+
+class Rules(NamedTuple):
+    """The part of an `Index` that is neither its values nor their layout."""
+
+    size: int
+    skips: bool
+    ignore: int | None = None
+    wraps: bool = False
+
+
+def rules_of(index: Index) -> tuple[int, bool, int | None, bool]:
+    """The fields of `Rules`, as a plain tuple, which is quicker to make."""
+    return index.size, index.invalid == "skip", index.ignore, index.wrap
+
+
+class Launch:
+    """A kernel, and how its tasks are shared out."""
+
+    def __init__(self, kernel: Any, variant: Any, task_count: int, threads: int) -> None:
+        self.threads = max(min(threads, task_count), 1)
+        grain = max(task_count // (64 * self.threads), 1)
+        self._head = array("q", [compiled(kernel, variant).address, task_count, grain, 0, 0])
+        self._work, self._address = _worker()
+
+    def __call__(self, job: "array[int]") -> bool:
+        """Run all tasks. Returns whether the data was good."""
+        job[:5] = self._head
+        if self.threads == 1:
+            self._work(job.buffer_info()[0])
+        else:
+            pool.run_on(self.threads, self._work, self._address, job.buffer_info()[0])
+        return not job[FOUND_BAD]
+
+
+@functools.cache
+def _worker() -> tuple[Any, int]:
+    address = compiled(tasks.work).address
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), address
+
+
+def operand_of(lib: Library, layout: Any) -> Operand:
+    """Of an array whose axes are (entry), (batch, entry) or (entry, batch, column)."""
+    dtype, strides, swapped = lib.decode(layout)
+    strides = tuple(stride if length > 1 else 0 for length, stride in zip(layout[1], strides, strict=True))
+    entry, batch, column = strides if len(strides) == 3 else (*strides[::-1], 0, 0)[:3]
+    return Operand(dtype, batch, entry, column, swapped, *byte_range(lib, layout))
+
+
+def strided(operand: Operand | None) -> Strided:
+    return Strided(0, operand.batch, operand.entry, operand.column) if operand else Strided()
+
+
+def access(operand: Operand, lanes: int) -> Access:
+    """How to read `lanes` columns at once. One lane moves by the stride in the job, whatever it is."""
+    steps = {operand.dtype.itemsize: "unit", 0: "repeat"}
+    return Access(operand.dtype, steps.get(operand.column, "any") if lanes > 1 else "any", operand.swapped)
+
+
+def reading(operand: Operand, rules: Rules, elementwise: bool = False, joins: bool = False) -> Reading:
+    dense = (operand.column if elementwise else operand.entry) == operand.dtype.itemsize
+    values = Access(operand.dtype, "unit" if dense else "any", operand.swapped)
+    return Reading(
+        values, elementwise, rules.wraps and operand.dtype.kind == "i", rules.ignore is not None, joins
+    )
+
+
+def as_word(value: int) -> int:
+    return value - (1 << 64) if value >= 1 << 63 else value
+
+
+def reader(operand: Operand, rules: Rules, elementwise: bool = False, role: str = "first") -> Reader:
+    """After the "first" index, another is a further "digit" of the key, or a "guard" that can only drop it."""
+    kernel = compiled(keys.read_index, reading(operand, rules, elementwise, role != "first"))
+    radix, weight = (1, 0) if role == "guard" else (rules.size, 1)
+    outside = DROPPED if rules.skips else BAD
+    return Reader(
+        kernel.address, strided(operand), rules.size, as_word(rules.ignore or 0), outside, radix, weight
+    )
+
+
+def job_template(readers: Sequence[Reader] = (), **fields: Any) -> "array[int]":
+    """A packed job, to be copied for each call and given its addresses."""
+    return pack(Job(readers=len(readers), reader=readers[0] if readers else Reader(), **fields), *readers[1:])
+
+
+def set_indices(job: "array[int]", addresses: Sequence[int]) -> None:
+    place = INDEX
+    for address in addresses:
+        job[place] = address
+        place += _READER_WORDS
+
+
+def sliced(entries: int, slices: int, **fields: int) -> Split:
+    length = max(ceil_div(entries, slices), 1)
+    return Split(max(ceil_div(entries, length), 1), length, **fields)
+
+
+class Check:
+    """A pass that only reads the indices; given `out`, it keeps the keys there."""
+
+    def __init__(self, readers: Sequence[Reader], batch: int, entries: int, width: int, threads: int) -> None:
+        tile = max(min(width, BLOCK), 1)
+        independent, count = batch * ceil_div(width, tile), batch * entries * width
+        threads = threads_for(count * 8, threads)
+        slices = ceil_div(slices_for(count, threads), max(independent, 1))
+        split = sliced(entries, slices, tiles=ceil_div(width, tile), tile_width=tile)
+        self._template = job_template(readers, entries=entries, width=width, split=split)
+        self._launch = Launch(keys.check_keys, None, independent * split.slices, threads)
+
+    def __call__(self, indices: Sequence[int], out: int = 0) -> bool:
+        job = self._template[:]
+        job[OUT] = out
+        set_indices(job, indices)
+        return self._launch(job)
+
+
+def scratch(size: int) -> tuple[Any, int]:
+    """Uninitialised bytes: the object that owns them, and their address, which starts a cache line."""
+    owner = np.empty(size + 64, np.uint8)
+    return owner, ndarrays.address(owner) + 63 & -64
+
+
+def prefer_huge_pages(lib: Library, fresh: Array, size: int) -> None:
+    """Faults on small pages can take longer than the kernel. NumPy asks for huge ones itself; PyTorch does not."""
+    if size >= 2 * _HUGE_PAGE and lib is not ndarrays:
+        start = lib.address(fresh)
+        first = start + mmap.PAGESIZE - 1 & -mmap.PAGESIZE
+        with contextlib.suppress(AttributeError):  # only Linux has the advice
+            advice = mmap.MADV_HUGEPAGE
+            _libc().madvise(ctypes.c_void_p(first), ctypes.c_size_t(start + size - first), advice)
+
+
+@functools.cache
+def _libc() -> Any:
+    return ctypes.CDLL(None)

@@ -1,0 +1,260 @@
+"""Chooses how to reduce, from types, shapes and strides alone. Every threshold is here, with its reason."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from keyfold.backends.cpu.codegen.machine import REGISTER_BYTES
+from keyfold.dtypes import DType
+from keyfold.form import Form, Operand
+from keyfold.reductions import REDUCTIONS, accumulator_type, is_exact, needs_hits
+
+STRATEGIES = ("direct", "table", "slices", "hash", "runs")
+
+# Past this many outputs an entry, visiting every output costs more than hashing every entry.
+SPARSE_RATIO = 16
+# From this row size on, sorting an entry costs less than updating its row in a table.
+WIDE_ROW_BYTES = 128
+# A table of this size stays in a core's second cache while the input streams past.
+CACHED_TABLE_BYTES = 512 << 10
+# With this many terms a slot, clearing and merging one more table is a small part of filling it.
+TERMS_PER_SLOT = 16
+# Floating sums are cut into slices whatever the machine, so that the largest still has work for each core.
+MAX_SLICES = 64
+# A task of this many terms takes some 10 microseconds, far longer than claiming it.
+TASK_TERMS = 1 << 15
+# Moving this much takes longer than waking one more thread.
+THREAD_BYTES = 384 << 10
+# Rows with fewer entries than this cost more to set up than to reduce, so they are taken side by side.
+SHORT_ROW = 64
+# A run is cut into pieces of at least this length, and all runs into at most about this many.
+PIECE_LENGTH, MAX_PIECES = 1024, 512
+
+
+class Request(NamedTuple):
+    """What, beside its form, decides how a reduction runs."""
+
+    reduce: str
+    term: DType
+    includes_self: bool
+    in_place: bool = False
+    omits_nan: bool = False
+    with_position: bool = False
+    prepared: str | None = None  # "segments", "groups" or "sorted", if the runs are known
+
+
+@dataclass(frozen=True)
+class Order:
+    """What fixes the bits. It never depends on the number of threads."""
+
+    slices: int = 1  # of the entries; each has its own table, and the tables are merged in order
+    piece_length: int = 0  # of a long run
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How the work is shared out, which changes no bit."""
+
+    threads: int = 1
+    slices: int = 1  # as in the order, or any number where the arithmetic is exact
+    owners: int = 1  # ranges of keys, each with a task that picks out its entries
+    tile_width: int = 1
+    lanes: int = 1
+    batches: int = 1  # that a task takes together
+    transposed: bool = False  # the batch axis serves as the columns
+
+
+@dataclass(frozen=True)
+class Plan:
+    strategy: str
+    order: Order
+    schedule: Schedule
+    reasons: tuple[str, ...] = field(repr=False)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def threads_for(moved_bytes: int, threads: int) -> int:
+    return max(1, min(threads, moved_bytes // THREAD_BYTES))
+
+
+def slices_for(terms: int, threads: int) -> int:
+    """For work in any order: several slices a thread, so that a slow core does not hold up the rest."""
+    return 1 if threads == 1 else max(threads, min(8 * threads, terms // TASK_TERMS))
+
+
+def is_sparse(form: Form) -> bool:
+    return form.size > SPARSE_RATIO * form.entries
+
+
+def is_elementwise(form: Form) -> bool:
+    return form.index is not None and form.index.column != 0
+
+
+def wants_transposing(form: Form) -> bool:
+    return form.width == 1 and form.batch > 1 and form.entries < SHORT_ROW
+
+
+def transpose(form: Form) -> Form:
+    swapped = {
+        name: operand._replace(batch=operand.column, column=operand.batch)
+        for name, operand in vars(form).items()
+        if isinstance(operand, Operand)
+    }
+    return replace(form, batch=form.width, width=form.batch, **swapped)  # type: ignore[arg-type]
+
+
+def lanes_for(form: Form, width: int, most: int) -> int:
+    """The vector length for rows of `width`: one of a few classes, since each is compiled separately."""
+    operands = (form.src, form.out, form.base, form.weights)
+    if any(each and each.column not in (0, each.dtype.itemsize) for each in operands):
+        most = min(most, 8)  # elements that lie apart are loaded one by one anyway
+    if width <= 16 or most <= 16:
+        return min(power_of_two(width), most)
+    return 16 * ceil_div(ceil_div(width, ceil_div(width, most)), 16)
+
+
+def plan_reduction(form: Form, request: Request, threads: int, forced: str | None) -> Plan:
+    valid = _valid_strategies(form, request)
+    strategy, reason = (forced, "it was forced") if forced in valid else _choose(form, request, valid)
+    if strategy == "runs":
+        return _plan_runs(form, request, threads, reason)
+    return _plan_stream(form, request, threads, strategy, reason)
+
+
+def _valid_strategies(form: Form, request: Request) -> set[str]:
+    if request.reduce == "replace" or 0 in (form.batch, form.entries, form.width, form.size, form.rows):
+        return {"direct"}
+    valid = {"table", "slices", "hash"} if not is_sparse(form) or form.size < 1 << 16 else {"hash"}
+    keeps_nothing = not (needs_hits(request.reduce, request.includes_self) or request.omits_nan)
+    loses_nothing = accumulator_type(request.reduce, request.term) is form.out.dtype
+    if form.entries == 1 or (keeps_nothing and loses_nothing and request.reduce != "logsumexp"):
+        valid.add("direct")
+    if form.index is None or form.index.batch == form.index.column == 0:
+        valid.add("runs")
+    return valid
+
+
+def _choose(form: Form, request: Request, valid: set[str]) -> tuple[str, str]:
+    if valid == {"direct"} or form.entries == 1:
+        return "direct", "no output has terms to combine, so each is written as it comes"
+    row_bytes, sparse = form.width * max(form.src.dtype.itemsize, 4), is_sparse(form)
+    if "runs" in valid:
+        if request.prepared in ("segments", "sorted") and not sparse:
+            return "runs", "the entries are in order, so each run is reduced in registers and written once"
+        if request.prepared == "groups" and row_bytes >= WIDE_ROW_BYTES // 2 and not sparse:
+            return (
+                "runs",
+                "the index is grouped, and a row fills a cache line, so reading in that order is cheap",
+            )
+        if row_bytes >= WIDE_ROW_BYTES:
+            return "runs", f"rows are {WIDE_ROW_BYTES} bytes or more, so sorting them costs less than a table"
+    if "direct" in valid and form.size > form.entries:
+        return "direct", "there are more outputs than entries, and the target's type can accumulate them"
+    if sparse:
+        return "hash", "few outputs are hit, so only those get a slot"
+    return "table", "terms are added in their own order to a private table of wide accumulators"
+
+
+def _moved_bytes(form: Form) -> int:
+    lanes = form.batch * form.width
+    scattered = (
+        form.batch * form.entries * 64 if is_sparse(form) else lanes * form.size * form.out.dtype.itemsize
+    )
+    return lanes * form.entries * form.src.dtype.itemsize + form.batch * form.entries * 16 + scattered
+
+
+def _plan_stream(form: Form, request: Request, threads: int, strategy: str, reason: str) -> Plan:
+    threads, reasons = threads_for(_moved_bytes(form), threads), [reason]
+    transposed = wants_transposing(form)
+    if transposed:
+        form = transpose(form)
+        reasons.append("rows are short, so many are taken side by side")
+    slot_bytes = accumulator_type(request.reduce, request.term).itemsize
+    if strategy == "direct":
+        tile = 256 if is_elementwise(form) else form.width
+    elif strategy == "hash":
+        tile = min(max(2048 // form.entries, 1), 256) if is_elementwise(form) else 64
+    else:
+        fitting = power_of_two(CACHED_TABLE_BYTES // (form.size * slot_bytes) + 1) // 2
+        tile = min(max(fitting, 16), 256)
+    tile = max(min(tile, form.width), 1)
+    lanes = 1 if is_elementwise(form) else lanes_for(form, tile, 16)
+    independent = max(form.batch * ceil_div(form.width, tile), 1)
+
+    slices = fixed = 1
+    if strategy in ("table", "slices"):
+        exact = is_exact(request.reduce, request.term)
+        slices = (
+            3 if strategy == "slices" else _table_slices(form, tile, independent, threads if exact else None)
+        )
+        fixed = 1 if exact else slices
+        strategy = "slices" if slices > 1 else "table"
+        if slices > 1:
+            reasons.append(f"the table is small beside the input, so {slices} slices each fill their own")
+    owners = 1 if is_elementwise(form) else min(ceil_div(threads, independent * slices), max(form.size, 1))
+    if strategy == "hash":
+        owners = min(owners, 8)  # each has a map with room for every entry
+    if owners > 1:
+        reasons.append(f"{owners} tasks each own a range of keys, to give every thread work")
+    return Plan(
+        strategy, Order(fixed), Schedule(threads, slices, owners, tile, lanes, 1, transposed), tuple(reasons)
+    )
+
+
+def _table_slices(form: Form, tile: int, independent: int, threads: int | None) -> int:
+    """`threads` is given only if the arithmetic is exact, since otherwise the slices fix the bits."""
+    worthwhile = form.entries * tile // TASK_TERMS
+    cheap = max(form.entries // (TERMS_PER_SLOT * form.size), 2 if form.entries >= 2 * form.size else 1)
+    if threads is None:
+        wanted = MAX_SLICES if cheap >= 4 * MAX_SLICES else MAX_SLICES // 4
+    else:
+        wanted = slices_for(form.entries * tile, threads) if cheap >= 4 * MAX_SLICES else threads
+    return power_of_two(max(min(worthwhile, cheap, wanted // independent), 1) + 1) // 2
+
+
+def _plan_runs(form: Form, request: Request, threads: int, reason: str) -> Plan:
+    threads = threads_for(_moved_bytes(form), threads)
+    short_sum = REDUCTIONS[request.reduce].merge == "sum"
+    state_bytes = (request.term if short_sum else accumulator_type(request.reduce, request.term)).itemsize
+    several_planes = request.omits_nan or request.with_position or request.reduce == "logsumexp"
+    floors = request.reduce == "mean" and not request.term.inexact
+    lanes = lanes_for(
+        form, form.width, 16 if several_planes or floors else min(REGISTER_BYTES // state_bytes, 128)
+    )
+    # Heads of one row are read together; batches that lie apart are not.
+    batches = form.batch if abs(form.src.batch) <= abs(form.src.entry) else 1
+    tile = min(form.width, lanes * ceil_div(2048, lanes))
+    independent = ceil_div(form.batch, batches) * ceil_div(form.width, tile)
+    slices = min(
+        ceil_div(slices_for(form.entries * form.width * form.batch, threads), independent), form.entries
+    )
+    piece_length = max(PIECE_LENGTH, power_of_two(form.entries // MAX_PIECES))
+    reasons = (reason, f"a run of over {piece_length} terms is cut into pieces, which are merged in order")
+    return Plan("runs", Order(1, piece_length), Schedule(threads, slices, 1, tile, lanes, batches), reasons)
+
+
+def plan_sort(entries: int, keys: int, threads: int) -> Plan:
+    # Every slice's counts are summed by one thread, so they must be few beside the entries.
+    threads = min(threads_for(entries * 24, threads), max(entries // max(keys, 1), 1))
+    return Plan(
+        "sort", Order(), Schedule(threads, threads), ("a stable counting sort, one slice to a thread",)
+    )
+
+
+def plan_take(form: Form, threads: int) -> Plan:
+    terms = form.batch * form.entries * form.width
+    threads = threads_for(terms * 2 * form.src.dtype.itemsize + form.batch * form.entries * 16, threads)
+    transposed = wants_transposing(form)
+    if transposed:
+        form = transpose(form)
+    tile = max(min(form.width, 256 if is_elementwise(form) else 1 << 16), 1)
+    lanes = 1 if is_elementwise(form) else lanes_for(form, tile, min(256 // form.src.dtype.itemsize, 64))
+    slices = ceil_div(slices_for(terms, threads), max(form.batch * ceil_div(form.width, tile), 1))
+    schedule = Schedule(threads, slices, 1, tile, lanes, 1, transposed)
+    return Plan("take", Order(), schedule, ("rows are copied in the order of the index",))

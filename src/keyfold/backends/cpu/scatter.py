@@ -1,0 +1,151 @@
+"""Solves a `Scatter`: finds the plan, and takes the route that the index allows."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from keyfold.arrays import Array, Library
+from keyfold.backends import announce, forced_strategy
+from keyfold.backends.cpu.launch import Check, Rules, prefer_huge_pages, reader, rules_of
+from keyfold.backends.cpu.plan import Request, is_sparse, plan_reduction
+from keyfold.backends.cpu.reduction import Spec, readers_of
+from keyfold.backends.cpu.running import RunReduction
+from keyfold.backends.cpu.sorting import Found, Scan, Sort
+from keyfold.backends.cpu.streaming import Stream
+from keyfold.backends.cpu.threads import get_num_threads
+from keyfold.dtypes import INT64, DType
+from keyfold.faults import BadData
+from keyfold.form import Form, Operand
+from keyfold.groups import Groups
+from keyfold.problem import Fresh, Index, Scatter
+from keyfold.reductions import fill_is_identity, on_type, term_type
+
+
+def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) -> None:
+    index, gather, target = problem.index, problem.gather, problem.target
+    fill = target.fill if type(target) is Fresh else None
+    routes = _routes(
+        form,
+        (problem.reduce, problem.include_self, problem.in_place, problem.omit_nan, problem.return_arg),
+        fill,
+        fill == 0 and str(fill),  # 0 and -0.0 would be the same key
+        rules_of(index),
+        index.ascends if form.index else _describe(lib, index.values),
+        gather and rules_of(gather),
+        gather and not form.gather and _describe(lib, gather.values),
+        get_num_threads(),
+        forced_strategy.get(),
+    )
+    announce("cpu", routes.plan)
+    if not problem.in_place:
+        prefer_huge_pages(lib, out, form.out.high)
+    weights = 0 if problem.weights is None else lib.address(problem.weights)
+    data = lib.address(problem.src), weights, out, target, 0 if arg is None else lib.address(arg)
+    rows = lib.address(gather.array) if gather else 0
+
+    if routes.knows_runs and (not gather or routes.gather_is_whole([rows])):
+        found = routes.scan(lib.address(index.values)) if index.ascends else _runs_of(lib, index.values)
+        if found:
+            return routes.by_known_runs(lib, found, rows, *data)
+    if index.ascends:
+        _check_ascends(lib, index)
+    indices = [lib.address(index.array), rows] if gather else [lib.address(index.array)]
+    if routes.plan.strategy == "runs":
+        routes.by_sorting(lib, routes.sort(indices), rows, *data)
+    else:
+        routes.by_streaming(lib, indices, *data)
+
+
+def _describe(lib: Library, groups: Groups) -> tuple[DType | None, int]:
+    return None if groups._order is None else lib.dtype_of(groups._order), groups.size
+
+
+def _runs_of(lib: Library, groups: Groups) -> Found:
+    order = 0 if groups._order is None else lib.address(groups._order)
+    return Found(lib.address(groups._offsets), groups.size, 0, order, groups)
+
+
+def _check_ascends(lib: Library, index: Index) -> None:
+    values = lib.to_host(index.values)
+    kept = values[(values >= 0) & (values < index.size)]
+    if np.any(kept[1:] < kept[:-1]):
+        raise BadData
+
+
+def _keys_operand(dtype: DType | None) -> Operand:
+    """Of the keys of a `Groups`, which are of the type of its order; those of segments are int64."""
+    dtype = dtype or INT64
+    return Operand(dtype, 0, dtype.itemsize, 0, False, 0, 0)
+
+
+class _Routes:
+    """A plan, and the launches that it may need, each compiled when it is first taken."""
+
+    def __init__(
+        self,
+        form: Form,
+        options: tuple[str, bool, bool, bool, bool],
+        fill: complex | None,
+        fill_text: Any,
+        rules: Any,
+        known: Any,
+        gather_rules: Any,
+        gather_known: Any,
+        threads: int,
+        forced: str | None,
+    ) -> None:
+        reduce, includes_self, in_place, omits_nan, with_position = options
+        reduce = on_type(reduce, form.out.dtype)
+        term = term_type(reduce, form.out.dtype, form.src.dtype, form.weights and form.weights.dtype)
+        if fill is not None:
+            includes_self = fill_is_identity(reduce, fill) and not with_position and reduce != "logsumexp"
+        self._order, self._groups = (None, form.size) if form.index else known
+        prepared = ("sorted" if known else None) if form.index else "groups" if self._order else "segments"
+        request = Request(
+            reduce, term, includes_self, in_place, omits_nan and term.inexact, with_position, prepared
+        )
+        index = form.index or _keys_operand(self._order), Rules(*rules)
+        gather = gather_rules and (form.gather or _keys_operand(gather_known[0]), Rules(*gather_rules))
+        self._spec, self._threads = Spec(form, request, (index,), gather, fill), threads
+        self._sparse = is_sparse(form)
+        self.plan = plan_reduction(form, request, threads, forced)
+        # The offsets of a `Groups` are as many as its outputs, so a sparse update must not walk them.
+        self.knows_runs = (
+            self.plan.strategy == "runs" and bool(prepared) and (bool(form.index) or not self._sparse)
+        )
+
+    @functools.cached_property
+    def gather_is_whole(self) -> Check:
+        """Whether `gather` drops nothing. If it does, the runs of the index are not those of the terms."""
+        assert self._spec.gather
+        operand, rules = self._spec.gather
+        return Check(
+            [reader(operand, rules._replace(skips=False))], 1, self._spec.form.entries, 1, self._threads
+        )
+
+    @functools.cached_property
+    def scan(self) -> Scan:
+        form = self._spec.form
+        return Scan(reader(*self._spec.indices[0]), form.entries, form.size, self._sparse, self._threads)
+
+    @functools.cached_property
+    def by_known_runs(self) -> RunReduction:
+        visits_all = not self._sparse and self._groups == self._spec.form.size
+        return RunReduction(self._spec, self.plan, self._order, visits_all)
+
+    @functools.cached_property
+    def sort(self) -> Sort:
+        form = self._spec.form
+        return Sort(readers_of(self._spec), form.entries, form.size, self._sparse, self._threads)
+
+    @functools.cached_property
+    def by_sorting(self) -> RunReduction:
+        return RunReduction(self._spec, self.plan, self.sort.position, not self._sparse)
+
+    @functools.cached_property
+    def by_streaming(self) -> Stream:
+        return Stream(self._spec, self.plan)
+
+
+_routes = functools.lru_cache(maxsize=1024)(_Routes)

@@ -1,0 +1,106 @@
+"""Launches the kernels that find the runs of an index."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from keyfold.backends.cpu.codegen.memory import Access
+from keyfold.backends.cpu.kernels import hashing, sort
+from keyfold.backends.cpu.kernels.jobs import Reader, Runs, Tables
+from keyfold.backends.cpu.launch import (
+    HIGHEST,
+    OUT,
+    TABLES,
+    Launch,
+    field,
+    job_template,
+    scratch,
+    set_indices,
+    sliced,
+)
+from keyfold.backends.cpu.plan import plan_sort, slices_for, threads_for
+from keyfold.dtypes import INT64, position_type
+from keyfold.faults import BadData
+
+STARTS, COUNT, OUTPUTS, ORDER = (field(f"runs.{name}") for name in ("starts", "count", "outputs", "order"))
+
+
+class Found(NamedTuple):
+    """The addresses of `Runs`, and what keeps them alive."""
+
+    starts: int
+    count: int  # type: ignore[assignment]
+    outputs: int
+    order: int
+    owner: Any
+
+
+class Sort:
+    """A stable sort by key. If `sparse`, it costs nothing for keys that do not occur."""
+
+    def __init__(
+        self, readers: Sequence[Reader], entries: int, size: int, sparse: bool, threads: int
+    ) -> None:
+        self._entries, self._keys, self._sparse = entries, entries if sparse else size, sparse
+        self.position = position_type(max(entries, self._keys))
+        self.plan = plan_sort(entries, self._keys, 1 if sparse else threads)
+        threads = self.plan.schedule.threads
+        split = sliced(entries, self.plan.schedule.slices)
+        tables = Tables(bytes=self._padded(self._keys + 1), hash_bits=hashing.map_bits(entries))
+        self._table_bytes = tables.bytes * split.slices
+        self._template = job_template(
+            readers, entries=entries, split=split, tables=tables, runs=Runs(count=self._keys)
+        )
+        dense = sort.Sorting(Access(self.position))
+        self._count = Launch(sort.count_keys, dense._replace(sparse=sparse), split.slices, threads)
+        self._sum = Launch(sort.sum_counts, dense, 1, 1)
+        self._place = Launch(sort.place_entries, dense, split.slices, threads)
+
+    def _padded(self, positions: int) -> int:
+        return positions * self.position.itemsize + 63 & -64
+
+    def __call__(self, indices: Sequence[int]) -> Found:
+        per_entry = self._padded(self._entries)
+        names = 8 * hashing.map_words(self._entries) if self._sparse else 0
+        owner, keys = scratch(2 * per_entry + self._table_bytes + 8 * (self._keys + 1) + names)
+        order = keys + per_entry
+        tables = order + per_entry
+        starts = tables + self._table_bytes
+        outputs = starts + 8 * (self._keys + 1) + names - 8 * self._entries if self._sparse else 0
+        count = self.into(indices, keys, order, starts, tables, outputs)
+        return Found(starts, count, outputs, order, owner)
+
+    def into(
+        self, indices: Sequence[int], keys: int, order: int, starts: int, tables: int = 0, outputs: int = 0
+    ) -> int:
+        """Sort into the given memory, and return the number of runs."""
+        job = self._template[:]
+        if not tables:
+            _owner, tables = scratch(self._table_bytes)
+        set_indices(job, indices)
+        job[OUT], job[ORDER], job[STARTS], job[TABLES], job[OUTPUTS] = keys, order, starts, tables, outputs
+        if not self._count(job):
+            raise BadData
+        self._sum(job)
+        self._place(job)
+        return job[HIGHEST] + 1 if self._sparse else self._keys
+
+
+class Scan:
+    """Finds the runs of an index that should ascend."""
+
+    def __init__(self, reader: Reader, entries: int, size: int, sparse: bool, threads: int) -> None:
+        self._keys, self._sparse = entries if sparse else size, sparse
+        threads = 1 if sparse else threads_for(entries * 8, threads)
+        split = sliced(entries, slices_for(entries, threads))
+        self._template = job_template([reader], entries=entries, split=split, runs=Runs(count=self._keys))
+        self._scan = Launch(sort.scan_sorted, sort.Sorting(Access(INT64), sparse), split.slices, threads)
+
+    def __call__(self, index: int) -> Found | None:
+        """None if the index falls, or has a value out of range."""
+        job = self._template[:]
+        set_indices(job, [index])
+        owner, starts = scratch(8 * (self._keys + 1) * (1 + self._sparse))
+        job[STARTS], job[OUTPUTS] = starts, starts + 8 * (self._keys + 1) if self._sparse else 0
+        if not self._scan(job):
+            return None
+        return Found(starts, job[HIGHEST] + 1 if self._sparse else self._keys, job[OUTPUTS], 0, owner)
