@@ -5,13 +5,16 @@ import numpy as np
 from keyfold.arrays import library, unbroadcast
 from keyfold.problem import MAX_BINS, Extent, Histogram, Index, Problem, indices_of
 
+# No memory holds a result of more rows, so a larger index is a mistake, such as a hash used as a key.
+MAX_SIZE = 1 << 48
+
 
 class BadData(Exception):
     """Raised by a back end that has met a bad index, before it writes to any array of the caller's."""
 
 
 def diagnose(problem: Problem) -> Exception:
-    """The error for the first bad value. Kernels only raise a flag, which keeps them fast; this may be slow."""
+    """The error for the first bad value. Kernels only raise a flag, to stay fast; this may be slow."""
     indices = indices_of(problem)
     hosted = [library(index.array).to_host(unbroadcast(index.array)) for index in indices]
     hosted = [values.view(np.uint8) if values.dtype == bool else values for values in hosted]
@@ -37,6 +40,8 @@ def _range_error(problem: Problem, index: Index, values: np.ndarray, checked: np
         return IndexError(f"{found} is out of range for size {index.size}")
     if grows and (found := _first(index, values, checked & (values >= MAX_BINS))):
         return ValueError(f"{found} would need more than 2**32 bins")
+    if isinstance(problem, Extent) and (found := _first(index, values, checked & (values >= MAX_SIZE))):
+        return ValueError(f"{found} would need more than 2**48 groups")
     bounded = strict and not grows and not isinstance(problem, Extent)
     if bounded and (found := _first(index, values, checked & (values >= index.size))):
         return IndexError(f"{found} is out of range for {'length' if counts else 'size'} {index.size}")
