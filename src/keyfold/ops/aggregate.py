@@ -8,6 +8,7 @@ import numpy as np
 from keyfold.arrays import Array, Library
 from keyfold.dtypes import FLOAT32, DType, keeps_kind
 from keyfold.groups import Groups
+from keyfold.lazy import any_lazy, lazy_library
 from keyfold.ops.arguments import (
     SCATTER_REDUCTIONS,
     check_choice,
@@ -58,6 +59,8 @@ def aggregate(
     if return_arg and reduce not in ("amin", "amax"):
         raise ValueError(f"return_arg needs reduce='amin' or 'amax', got {reduce!r}")
     lib, like = pick_library(src, index, weights, gather)
+    lazy = any_lazy(src, index, weights) and lazy_library("size", size, gather=gather, return_arg=return_arg)
+    lib = lazy or lib
     result = None if dtype is None else lib.parse_dtype(dtype)
     src = _read_src(lib, src, like, result)
     dim = read_dim(dim, src.ndim)
@@ -83,7 +86,7 @@ def aggregate(
     problem = Scatter(
         target, dim, keys, src, reduce, False, False, sources, weights, nan == "omit", return_arg
     )
-    return solve(lib, problem, src, weights)
+    return lazy.solve(problem) if lazy else solve(lib, problem, src, weights)
 
 
 def take(

@@ -7,6 +7,7 @@ from keyfold.arrays import Array, Library, is_array, is_tensor
 from keyfold.dtypes import INT64, DType
 from keyfold.form import overlaps_itself
 from keyfold.groups import Groups
+from keyfold.lazy import any_lazy, lazy_library
 from keyfold.ops.arguments import (
     is_literal,
     pick_library,
@@ -38,13 +39,14 @@ def bincount(
     with a tuple `length` gives their joint table. Input of any rank is counted whole, or over the axes
     `dim`, with the others kept in front. `out` is overwritten and returned.
     """
-    joint = isinstance(length, tuple) or (
-        isinstance(input, tuple) and any(is_array(each) or isinstance(each, Groups) for each in input)
-    )
+    joint = isinstance(length, tuple) or (isinstance(input, tuple) and any(_is_input(each) for each in input))
     if joint and (not isinstance(input, tuple) or not input):
         raise TypeError("a tuple length needs a tuple of inputs, one for each axis of the table")
     values = input if joint else (input,)
-    if out is None:
+    lazy = any_lazy(*values, weights) and lazy_library("length", length, out=out)
+    if lazy:
+        lib, like = lazy, None
+    elif out is None:
         lib, like = pick_library(weights if is_tensor(weights) else None, *values, weights)
     else:
         lib, like = read_target(out, "out", True)
@@ -84,7 +86,7 @@ def bincount(
     grows = sizes is None and not isinstance(input, Groups)
     problem = Histogram(tuple(inputs), dims, weights, result, grows)
     if out is None:
-        return solve(lib, problem, like, weights)
+        return lazy.solve(problem) if lazy else solve(lib, problem, like, weights)
     shape = (*(each for axis, each in enumerate(first.shape) if axis not in dims), *(i.size for i in inputs))
     if out.shape != shape:
         raise ValueError(f"out must have shape {shape}, got {tuple(out.shape)}")
@@ -92,6 +94,10 @@ def bincount(
         raise ValueError("out overlaps itself, as an expanded array does")
     out[...] = solve(lib, problem, like, weights)
     return out
+
+
+def _is_input(value: Any) -> bool:
+    return is_array(value) or isinstance(value, Groups) or any_lazy(value)
 
 
 def _fixed_sizes(count: int, joint: bool, length: Any, out: Array, least: int) -> tuple[int, ...] | None:
