@@ -3,12 +3,16 @@
 import argparse
 from collections.abc import Sequence
 
+from keyfold import demo
 from keyfold.bench import command as bench
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="keyfold", description="Reproducible, fast scatter operators.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser("demo", help="three checked and timed jobs on Python's standard library")
+    command.set_defaults(action=lambda args: demo.run())
 
     command = commands.add_parser("bench", help="time keyfold beside its peers")
     bench.add_arguments(command)

@@ -197,7 +197,7 @@ def _chunked(array: Array) -> da.Array:
 
 
 def _located(chunk: Callable[..., ndarray], rank: int, dims: Shape, *blocks: ndarray) -> ndarray:
-    """Runs `chunk`. The last `rank` blocks say where it starts, so that an error names the whole's position."""
+    """Runs `chunk`. The last `rank` blocks say where it starts, so errors name positions in the whole."""
     try:
         return np.expand_dims(chunk(*blocks[:-rank]), dims)
     except (IndexError, ValueError) as error:

@@ -42,8 +42,11 @@ def run(args: argparse.Namespace) -> int:
     from keyfold.bench.machine import Machine
     from keyfold.bench.report import Report
 
-    if args.plot:
-        from keyfold.bench import plot  # now, so that a missing matplotlib does not waste the run
+    if args.plot:  # now, so that a mistake does not waste the run
+        from keyfold.bench import plot
+
+        if args.plot.suffix not in (".png", ".svg", ".pdf"):
+            sys.exit(f"keyfold bench: {args.plot} must end in .png, .svg or .pdf")
 
     scale = args.scale or (_QUICK_SCALE if args.quick else 1)
     settings = Settings(args.device, args.seed, scale, args.quick, args.index)

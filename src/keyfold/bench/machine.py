@@ -6,6 +6,7 @@ import platform
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -22,13 +23,13 @@ _PACKAGES = (
     *("jax", "cupy-cuda12x", "cupy-cuda13x", "torch_geometric", "torch_scatter", "dask", "flox"),
 )
 _ASSUMED_CACHE = 64 << 20
-_DASK_CHUNKS = 32
+_DASK_CHUNKS = 8
 
 
 class Machine:
     def __init__(self, device: str, threads: int | None = None) -> None:
         self.device = device
-        self.threads = threads or keyfold.get_num_threads()
+        self.threads = keyfold.get_num_threads() if threads is None else threads
         self.synchronize: Callable[[], None] = lambda: None
         keyfold.set_num_threads(self.threads)
         if is_installed("torch"):  # before Numba starts its threads, so that both use one OpenMP runtime
@@ -86,7 +87,7 @@ class Machine:
             reads: list[Callable[[], Any]] = []
             if self.device == "cpu":
                 parts = np.array_split(words.view(np.uint32), self.threads)
-                reads += [lambda read=read: list(pool.map(read, parts)) for read in _READS]  # type: ignore[misc]
+                reads += [partial(_on_threads, pool, read, parts) for read in _READS]
             if is_installed("torch"):
                 tensor = self.convert(words, "torch")
                 reads += [tensor.sum, tensor.amax, lambda: tensor[: count // 2].dot(tensor[-(count // 2) :])]
@@ -126,6 +127,10 @@ def _read_four_streams(words: np.ndarray) -> int:
 
 
 _READS = (_read_one_stream, _read_four_streams)
+
+
+def _on_threads(pool: ThreadPoolExecutor, read: Callable, parts: list[np.ndarray]) -> None:
+    list(pool.map(read, parts))
 
 
 def _processor() -> str:

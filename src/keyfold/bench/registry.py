@@ -12,6 +12,7 @@ from keyfold.bench.results import Result
 from keyfold.bench.settings import Settings
 from keyfold.bench.sweep import power, sweep
 from keyfold.bench.workloads import row_peers  # noqa: F401  (it enters the peers of Rows)
+from keyfold.bench.workloads.chunked import Chunked
 from keyfold.bench.workloads.counts import Counts, SmallCounts
 from keyfold.bench.workloads.elements import Elements, SparseUpdate
 from keyfold.bench.workloads.fused import GridAt, JointTable, Softmax
@@ -156,6 +157,17 @@ def _stand_in(s: Settings) -> Cases:
         yield f"{function}, 2^24 scalars", StandIn(function, s.entries(2**24), (), s.scaled(2**16))
 
 
+def _dask(s: Settings) -> Cases:
+    if s.on_host:
+        entries = s.entries(2**26)
+        yield "2^26 counts into 50257 zipf", Chunked(entries, s.scaled(50257), "zipf", "count")
+        yield "2^26 counts into 256", Chunked(entries, s.moved(256), "uniform", "count")
+        for reduce in ("sum", "mean", "amax"):
+            yield f"2^26 into 1000 {reduce}", Chunked(entries, s.moved(1000), "uniform", reduce)
+        rows = Chunked(s.entries(2**22), s.moved(1000), "uniform", "mean", (s.moved(16),))
+        yield "2^22x16 into 1000 mean", rows
+
+
 def _start_up(s: Settings) -> Cases:
     yield "bincount", "kf.bincount(index)"
     yield "index_add_", "kf.index_add_(out, 0, index, src)"
@@ -207,6 +219,7 @@ FAMILIES = (
     Family("Fused", _fused),
     Family("Programs", _programs),
     Family("torch_scatter", _stand_in),
+    Family("Dask", _dask),
     Family("Start-up", _start_up, resources.start_up),
     Family("Growth", _growth, resources.growth),
     Family("Memory", _memory, resources.extra_memory),

@@ -135,7 +135,7 @@ def _summary_row(name: str, summary: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _case_row(result: Result, every_peer: bool) -> tuple[str, ...]:
-    ours = {each.name: each for each in result.timings if each.group == KEYFOLD}
+    ours = {each.name.replace("dask", "numpy"): each for each in result.timings if each.group == KEYFOLD}
     peer, ratio, share = result.fastest(), result.ratio(), result.share_of_floor
     return (
         result.case,

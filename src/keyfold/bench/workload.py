@@ -83,7 +83,7 @@ class Contender:
 _PEERS: dict[type, list[Contender]] = defaultdict(list)
 
 
-def peer(kind: type[Workload], name: str, library: str, **traits: Any) -> Callable[[Bind], Bind]:
+def peer(kind: type, name: str, library: str, **traits: Any) -> Callable[[Bind], Bind]:
     """Enter the decorated function against every workload of a kind. `traits` are fields of `Contender`."""
 
     def enter(bind: Bind) -> Bind:

@@ -1,5 +1,6 @@
 """Counts and weighted counts, into a new table of known length."""
 
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,7 +76,8 @@ def _groupies(w: Counts, a: Operands) -> Call:
     from numpy_groupies import aggregate_nb
 
     index, bins = a.index, w.bins
-    terms, function = (a.weights, "sum") if w.dtype else (1, "len")
+    terms: Any = a.weights if w.dtype else 1
+    function: Any = "sum" if w.dtype else "len"
     assert aggregate_nb is not None
     return lambda: aggregate_nb(index, terms, function, bins)
 
@@ -89,7 +91,7 @@ def _ihist(w: Counts, a: Operands) -> Call | None:
 
 
 def ihist_counter(bins: int) -> Any:
-    from ihist import histogram
+    from ihist import histogram  # type: ignore[import-untyped]
 
     bits, parallel = (bins - 1).bit_length(), kf.get_num_threads() > 1
     return lambda image: histogram(image, bits=bits, parallel=parallel)[:bins]
@@ -119,7 +121,6 @@ def _segment_sum(w: Counts, a: Operands) -> Call:
 
 
 def _count_in_jax(index: Any, weights: Any, bins: int) -> Any:
-    import jax
-
+    jax = importlib.import_module("jax")
     terms = jax.numpy.ones(index.shape, "int32") if weights is None else weights
     return jax.ops.segment_sum(terms, index if index.itemsize >= 4 else index.astype("int32"), bins)

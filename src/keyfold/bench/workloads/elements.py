@@ -142,7 +142,7 @@ def _ufunc_at(w: Scatters, a: Operands) -> Call | None:
     target, index, terms = a.target, a.index, a.src.reshape(-1)
     strides = [stride // target.itemsize for stride in target.strides]
     lanes = sum(place * strides[axis] for axis, place in enumerate(w.places(a)) if axis != w.dim)
-    apply = np.ndarray.__setitem__ if w.reduce == "replace" else UFUNCS[w.reduce].at
+    apply: Any = np.ndarray.__setitem__ if w.reduce == "replace" else UFUNCS[w.reduce].at
 
     def call() -> np.ndarray:
         out = target if w.in_place else target.copy()

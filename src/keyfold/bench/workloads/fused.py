@@ -37,7 +37,7 @@ class Softmax(Workload):
 
 @peer(Softmax, "PyG softmax", "torch", needs="torch_geometric", modes=True)
 def _pyg_softmax(w: Softmax, a: Operands) -> Call:
-    from torch_geometric.utils import softmax
+    from torch_geometric.utils import softmax  # type: ignore[import-untyped]
 
     src, index, nodes = a.src, a.index, w.nodes
     return lambda: softmax(src, index, num_nodes=nodes)

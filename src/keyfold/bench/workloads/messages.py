@@ -168,7 +168,7 @@ def _torch_csr(w: Messages, a: Operands) -> Call | None:
 
 @peer(Messages, "SciPy CSR", "numpy", group="prepared", needs="scipy")
 def _scipy_csr(w: Messages, a: Operands) -> Call | None:
-    from scipy.sparse import csr_array
+    from scipy.sparse import csr_array  # type: ignore[import-untyped]
 
     def prepare(offsets: Any, columns: Any) -> Product:
         return lambda values, rows: csr_array((values, columns, offsets), (w.nodes,) * 2) @ rows

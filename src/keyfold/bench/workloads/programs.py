@@ -2,6 +2,7 @@
 
 import statistics
 import warnings
+from abc import abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -37,9 +38,9 @@ class Program(Workload):
 
     libraries = ("torch",)
 
+    @abstractmethod
     def build(self, a: Operands) -> tuple[Any, Call]:
         """The model, and a function that gives its loss."""
-        raise NotImplementedError
 
     def keyfold(self, a: Operands) -> Call:
         """A step, which returns the gradient that has passed through the most scatters."""
@@ -104,7 +105,7 @@ class GraphNetwork(Program):
         return {"index": np.stack(ends), "x": features, "y": inputs.index("uniform", self.size, _CLASSES)}
 
     def build(self, a: Operands) -> tuple[Any, Call]:
-        import torch_geometric.nn
+        import torch_geometric.nn  # type: ignore[import-untyped]
 
         nn, convolution = a.xp.nn, getattr(torch_geometric.nn, f"{self.layer}Conv")
         heads = {"heads": _HEADS} if self.layer == "GAT" else {}

@@ -214,7 +214,7 @@ def _torch_csr_reduce(w: Rows, a: Operands) -> Call | None:
 
 @peer(Rows, "SciPy CSR", "numpy", needs="scipy")
 def _scipy_csr(w: Rows, a: Operands) -> Call | None:
-    from scipy.sparse import csr_array
+    from scipy.sparse import csr_array  # type: ignore[import-untyped]
 
     if w.route == "index" or w.reduce not in ("sum", "mean") or w.dtype in _HALVES:
         return None
