@@ -21,13 +21,15 @@ class Chip:
     has_float64: bool = True
     has_atomics: bool = True  # on 32- and 64-bit integers
     maps_host_memory: bool = False  # kernels can write to pinned memory
-    shared_bytes: int = 0  # for the tables of one program, through `nvidia.shared`; 0 if there is no such way
+    table_bytes: int = 0  # for a table of one program's own
+    has_shared: bool = False  # that table is on chip, through `nvidia.shared`, and not in the workspace
     threads: int = 32  # of a warp
     load_bytes: int = 16  # of one thread's widest load
     block: int = 1024  # elements in a tile of the kernels that only stream
     piece: int = 128  # terms in a piece of a long run, and pieces in a piece of the next level
     terms: int = 1  # of a run that a tile holds along an axis
     unroll: int = 8  # tiles loaded at once; accuracy needs `terms * unroll >= piece / 16` and `unroll <= 8`
+    rank_pairs: int = 1 << 28  # comparisons that take about as long as the launches of a sort
     longest_sort: int = (1 << 31) - 1  # that `torch.sort` takes
     fits_tiles: bool = (
         False  # shrink tiles to the problem: where an idle lane costs and a new variant is free
@@ -35,11 +37,24 @@ class Chip:
     own_plan: Callable[..., Any] | None = None  # `(job, chip, forced) -> Plan | None`, asked first
 
 
-H100 = Chip("H100", cores=132, maps_host_memory=True, shared_bytes=227 * 1024)
-MI300 = Chip("MI300", cores=304, threads=64)
+def _table_bytes(shared_bytes: int) -> int:
+    """Triton's own layout changes have been seen to take 16 KB, and tables are rounded up to 4 KB."""
+    return (shared_bytes - 26 * 1024) // 4096 * 4096 - 32
+
+
+H100 = Chip("H100", cores=132, maps_host_memory=True, table_bytes=_table_bytes(227 * 1024), has_shared=True)
+MI300 = Chip("MI300", cores=304, threads=64, table_bytes=32 * 1024)
 # Each operation is one NumPy call whatever its size, so tiles are large.
 INTERPRETER = Chip(
-    "interpreter", cores=2, most_programs=3, threads=1024, block=1 << 16, terms=128, fits_tiles=True
+    "interpreter",
+    cores=2,
+    most_programs=3,
+    threads=1024,
+    block=1 << 16,
+    terms=128,
+    table_bytes=1 << 18,
+    rank_pairs=1 << 16,
+    fits_tiles=True,
 )
 
 _forced: ContextVar[Chip | None] = ContextVar("chip", default=None)
@@ -68,5 +83,5 @@ def _detect(device: torch.device) -> Chip:
     facts = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return replace(MI300, name=facts.name, cores=facts.multi_processor_count, threads=facts.warp_size)
-    shared_bytes = facts.shared_memory_per_block_optin
-    return replace(H100, name=facts.name, cores=facts.multi_processor_count, shared_bytes=shared_bytes)
+    table_bytes = _table_bytes(facts.shared_memory_per_block_optin)
+    return replace(H100, name=facts.name, cores=facts.multi_processor_count, table_bytes=table_bytes)

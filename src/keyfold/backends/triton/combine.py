@@ -23,7 +23,7 @@ from keyfold.backends.triton.jit import bits_type, device_function, element_type
 from keyfold.backends.triton.job import Job
 from keyfold.backends.triton.recipe import Buffer, Slot
 from keyfold.backends.triton.views import View, convert, from_bits, load, store, view
-from keyfold.dtypes import COMPLEX64, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from keyfold.dtypes import COMPLEX64, FLOAT32, FLOAT64, INT32, INT64, DType
 from keyfold.reductions import on_type, term_type
 
 _KINDS = {"mean": "sum", "amin": "greatest", "amax": "greatest", "replace": "last"}
@@ -46,11 +46,12 @@ class Rule:
     neutral: tuple[int, ...]  # the bits of the state of no terms
 
 
-def rule_for(job: Job, chip: Chip) -> Rule:
+def rule_for(job: Job, chip: Chip, counts: bool = False) -> Rule:
+    """With `counts`, states hold their number of terms whether or not any can be left out."""
     result = job.out.dtype
     given = [operand.dtype for operand in (job.src, job.weights) if operand]
     reduce = on_type(job.reduce, result)
-    term = term_type(reduce, result, given[0] if job.src else UINT8, job.weights and job.weights.dtype)
+    term = term_type(reduce, result, *given) if job.src else COMPLEX64 if result.kind == "c" else INT64
     if not chip.has_float64:
         refuse_float64(chip, result, *given)
         term = term if term.real is not FLOAT64 else COMPLEX64 if term.kind == "c" else FLOAT32
@@ -58,7 +59,7 @@ def rule_for(job: Job, chip: Chip) -> Rule:
     if term.inexact and term.itemsize == 2 and (kind != "last" or job.omit_nan):
         term = FLOAT32
     omit_nan = job.omit_nan and term.inexact
-    counts = omit_nan or (job.gather is not None and job.gather.rules.drops)
+    counts = counts or omit_nan or (job.gather is not None and job.gather.rules.drops)
     state = _neutral_state(kind, term, job.return_arg, chip) + [(INT64, 0)] * counts
     dtypes = tuple(dtype for dtype, _ in state)
     return Rule(

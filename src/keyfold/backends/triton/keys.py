@@ -63,7 +63,7 @@ def index_view(slot: int, index: IndexSpec, batch: int = 0, width: int = 0) -> I
 def indices_for(job: Job) -> tuple[Any, ...]:
     """An `IndexView` for each axis of the key, and then their number."""
     axes = [index_view(Slot.INDEX + n, index, job.batch, job.width) for n, index in enumerate(job.indices)]
-    return (*axes, Constant(len(axes)))
+    return (*axes, tl.constexpr(len(axes)))
 
 
 def source_for(job: Job) -> Source:

@@ -82,7 +82,7 @@ def _map(function: Callable[[Any], Any], arg: Any) -> Any:
 def leaves(arg: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
     if isinstance(arg, tuple):
         nests = path and any(isinstance(item, tuple) for item in arg)
-        assert not nests or not isinstance(arg[-1], tuple | Buffer | Multiple) and type(arg[-1]) is not int
+        assert not nests or (not isinstance(arg[-1], tuple | Buffer | Multiple) and type(arg[-1]) is not int)
         for number, item in enumerate(arg):
             yield from leaves(item, (*path, number))
     else:
@@ -193,9 +193,9 @@ def _interpreted(step: Launch) -> Runner:
         if type(leaf) is Buffer:
             pointer = tl.pointer_type(element_type(leaf.dtype))
             return scalar(addresses[leaf.slot] + leaf.offset, np.uint64, pointer)
-        if type(leaf) in (int, Multiple):
+        if type(leaf) in (int, Multiple, Constant):
             return scalar(_value(leaf), np.int64, tl.int64)
-        return tl.constexpr(leaf) if type(leaf) is bool else _value(leaf)
+        return tl.constexpr(leaf) if type(leaf) is bool else leaf
 
     def interpret(addresses: Addresses) -> None:
         with _interpreter_lock, np.errstate(all="ignore"):

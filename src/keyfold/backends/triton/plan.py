@@ -1,23 +1,26 @@
 """Chooses a strategy for a job on a chip, and writes down its launches. Nothing here needs a device."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from keyfold.backends.triton import elements, rows, sort, take
+from keyfold.backends.triton import elements, rows, sort, tables, take
 from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.combine import Rule, rule_for
 from keyfold.backends.triton.job import Job
 from keyfold.backends.triton.keys import UNCHECKED, KeyStore, check_for, record_keys
 from keyfold.backends.triton.recipe import Buffer, Recipe, Slot
+from keyfold.backends.triton.tally import NOMINAL_BYTES, Tally, tally_for
 from keyfold.backends.triton.views import view
 from keyfold.dtypes import INT64
 
-STRATEGIES = ("direct", "rank", "sort")
+STRATEGIES = ("direct", "owned", "private", "atomic", "rank", "sort")
 
 _RANK_ENTRIES = 1 << 14  # a rank must fit in 15 bits
-_RANK_PAIRS = 1 << 28  # comparisons that take about as long as the launches of a sort
+_SHORT_LANE = 1 << 14  # entries that one program sweeps in about the time of a launch
+_SMALL_TABLE = 1 << 20  # cells
 
 
 @dataclass(frozen=True)
@@ -36,31 +39,60 @@ def plan_scatter(job: Job, chip: Chip, forced: str | None = None) -> Plan:
     if chip.own_plan and (plan := chip.own_plan(job, chip, forced)):
         return plan
     recipe, rule = Recipe(chip.most_programs), rule_for(job, chip)
-    strategy, reason = _choose(job, chip, rule, forced)
-    _RECORDERS[strategy](recipe, chip, job, rule)
+    tally = tally_for(job, rule) if chip.has_atomics and chip.has_float64 else None
+    strategy, reason = _settled(job) or _choose(job, chip, tally, forced)
+    if tally and strategy in _TABLES:
+        _TABLES[strategy](recipe, chip, job, rule_for(job, chip, counts=True), tally)
+        return Plan(strategy, (reason, f"terms are kept as integers: {tally.encoding}"), recipe)
+    _FOLDS[strategy](recipe, chip, job, rule)
     return Plan(strategy, (reason,), recipe)
 
 
-def _choose(job: Job, chip: Chip, rule: Rule, forced: str | None) -> tuple[str, str]:
+def _settled(job: Job) -> tuple[str, str] | None:
+    """The strategy and its reason, where the problem leaves no choice."""
     if not job.outputs or not job.entries:
         return "empty", "there is nothing to combine"
     if job.groups:
         return "grouped", "the index is a Groups, so it is neither checked nor sorted"
-    if job.ascends and not job.drops:
-        return "sorted", "the index ascends, so one pass checks it and its runs are found by search"
-    if job.ascends:
+    if job.ascends and job.drops:
         return "sort", "dropped entries may lie anywhere in the sorted index"
-    short = job.entries <= _RANK_ENTRIES and job.size < (1 << 31) - 2
-    # Each strategy: whether it is valid, whether it is expected to win, and why.
+    if job.ascends:
+        return "sorted", "the index ascends, so one pass checks it and its runs are found by search"
+    return None
+
+
+def _choose(job: Job, chip: Chip, tally: Tally | None, forced: str | None) -> tuple[str, str]:
+    """The first strategy that is valid and expected to win.
+
+    Whether to go direct, by a table or by runs fixes the bits, so that looks at the job alone. The tables all
+    give the same bits, and so do the two sorts, so the chip may choose among them.
+    """
+    few = job.entries <= 8 or job.lanes == 1 or sort.is_sparse(job)
+    tabled = tally is not None and _table_wins(job, tally)
+    # A table has a cell for each output, which an update of a few of them must not pay for.
+    tabulates = tally is not None and (tabled or job.outputs <= _SMALL_TABLE)
+    owned = tally and tabulates and tables.owned_block(chip, job, tally)
+    ranks = job.entries <= min(_RANK_ENTRIES, 8 * math.isqrt(chip.rank_pairs)) and job.size < (1 << 31) - 2
     options = {
         "direct": (
             job.entries <= elements.MOST_ENTRIES,
-            job.entries <= 8 or job.lanes == 1 or sort.is_sparse(job),
+            few,
             f"with {job.entries} entries in a lane, each finds the others of its output by itself",
         ),
+        "owned": (
+            owned,
+            tabled and (job.entries <= _SHORT_LANE or job.batch * job.width >= chip.cores // 2),
+            "a program takes whole lanes and keeps their table to itself, so one launch does everything",
+        ),
+        "private": (
+            tally and job.outputs * tally.cell_bytes <= chip.table_bytes,
+            tabled and job.terms >= 4 * job.outputs,
+            "each program fills a table of its own, and they are merged once",
+        ),
+        "atomic": (tabulates, tabled, "the terms go straight into one table in device memory"),
         "rank": (
-            short,
-            job.lanes * max(job.entries, 512) * job.entries <= _RANK_PAIRS,
+            ranks,
+            job.lanes * max(job.entries, 128) * job.entries <= chip.rank_pairs,
             "the index is short, so one launch checks it and ranks its entries",
         ),
         "sort": (True, True, "the keys are sorted in their narrowest type, and each run is folded once"),
@@ -68,6 +100,16 @@ def _choose(job: Job, chip: Chip, rule: Rule, forced: str | None) -> tuple[str, 
     if forced in options and options[forced][0]:
         return forced, "it was forced"
     return next((name, reason) for name, (valid, wins, reason) in options.items() if valid and wins)
+
+
+def _table_wins(job: Job, tally: Tally) -> bool:
+    """An atomic is paid for each term and a sort for each entry, so wide rows are sorted unless they are few."""
+    if job.outputs > max(4 * job.terms, 0 if job.in_place else _SMALL_TABLE):
+        return False
+    small = (
+        job.entries <= _SHORT_LANE and job.terms <= 1 << 21 and job.size * tally.cell_bytes <= NOMINAL_BYTES
+    )
+    return small or job.batch * job.width <= 4 * job.lanes
 
 
 def _record_empty(recipe: Recipe, chip: Chip, job: Job, rule: Rule) -> None:
@@ -90,7 +132,7 @@ def _folded(find_runs: Callable[[Recipe, Chip, Job], sort.Runs]) -> Callable[[Re
     )
 
 
-_RECORDERS: dict[str, Callable[[Recipe, Chip, Job, Rule], None]] = {
+_FOLDS: dict[str, Callable[[Recipe, Chip, Job, Rule], None]] = {
     "empty": _record_empty,
     "direct": elements.record_direct,
     "grouped": _folded(_record_grouped),
@@ -98,6 +140,9 @@ _RECORDERS: dict[str, Callable[[Recipe, Chip, Job, Rule], None]] = {
     "rank": _folded(sort.record_rank),
     "sort": _folded(sort.record_sort),
 }
+
+
+_TABLES = {"owned": tables.record_owned, "private": tables.record_private, "atomic": tables.record_atomic}
 
 
 def plan_take(job: Job, chip: Chip) -> Plan:

@@ -5,7 +5,8 @@ Writing one needs no device and no data. A kernel's arguments are given as follo
 - a `Buffer` is a pointer;
 - an `int` is an int64 that the compiler knows nothing about, so a new length compiles nothing;
 - a `Multiple` is an int64 of known divisibility, which is what lets the compiler load 16 bytes at once;
-- anything else, `Constant(n)` included, is fixed at compile time.
+- a `Constant` is a number that the kernel would also take at run time, but that the compiler may fold;
+- anything else, such as a `tl.constexpr`, a bool or a frozen record, is fixed at compile time.
 
 A tuple that holds tuples must end with a compile-time value. Otherwise Triton 3.6 silently forgets the inner
 tuples' constants when a loop begins.

@@ -31,7 +31,7 @@ from keyfold.backends.triton.combine import (
 from keyfold.backends.triton.jit import device_function, kernel
 from keyfold.backends.triton.job import Job
 from keyfold.backends.triton.keys import read_states, source_for
-from keyfold.backends.triton.recipe import Buffer, Constant, Recipe, Slot, count, extent
+from keyfold.backends.triton.recipe import Buffer, Recipe, Slot, count, extent
 from keyfold.backends.triton.sort import Runs, SortedKeys, first_above, is_sparse, read_sorted
 from keyfold.backends.triton.views import ceil_div, first_unit, power_of_two, tiles
 from keyfold.dtypes import BY_NAME

@@ -123,7 +123,7 @@ def _record_offsets(
 ) -> Runs:
     runs = _new_runs(recipe, job, order, keys if is_sparse(job) and not offsets else None, offsets)
     block = _fitted(chip, chip.block // 8, runs.known + 1)
-    recipe.launch(find_offsets, ceil_div(runs.known + 1, block), runs, keys, Constant(block))
+    recipe.launch(find_offsets, ceil_div(runs.known + 1, block), runs, keys, tl.constexpr(block))
     return runs
 
 
@@ -132,7 +132,7 @@ def _record_order_check(recipe: Recipe, chip: Chip, job: Job, runs: Runs, keys: 
     if job.ascends and job.drops:
         check, block = alarm(job.waits), _fitted(chip, chip.block, job.entries)
         recipe.launch(
-            check_order, ceil_div(job.entries, block), runs, keys, check, Constant(block), check=check
+            check_order, ceil_div(job.entries, block), runs, keys, check, tl.constexpr(block), check=check
         )
 
 

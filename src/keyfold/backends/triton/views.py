@@ -87,9 +87,14 @@ def tiles(length, STEP: tl.constexpr):
 
 
 @device_function
+def units_across(extents, BLOCK: tl.constexpr):
+    """The number of tiles that share a range of entries. They have consecutive numbers."""
+    return tiles(extents.width, BLOCK.columns) * tiles(extents.batch, BLOCK.batches)
+
+
+@device_function
 def count_units(extents, BLOCK: tl.constexpr):
-    across = tiles(extents.width, BLOCK.columns) * tiles(extents.batch, BLOCK.batches)
-    return tiles(extents.entries, BLOCK.entries) * across
+    return tiles(extents.entries, BLOCK.entries) * units_across(extents, BLOCK)
 
 
 @device_function

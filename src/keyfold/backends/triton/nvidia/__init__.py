@@ -1,0 +1,1 @@
+"""What serves NVIDIA GPUs alone."""
