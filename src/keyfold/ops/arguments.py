@@ -8,6 +8,7 @@ import numpy as np
 
 from keyfold.arrays import Array, Library, is_array, library, ndarrays
 from keyfold.dtypes import INT64, DType, is_lossless
+from keyfold.form import overlaps_itself
 from keyfold.groups import Groups, adopt_groups, entry_count, entry_keys
 from keyfold.problem import Extent, Index
 from keyfold.reductions import REDUCTIONS
@@ -35,6 +36,12 @@ def read_target(value: Any, name: str, in_place: bool, *others: Any) -> tuple[Li
     if in_place:
         lib.check_writable(target, name)
     return lib, target
+
+
+def check_apart(lib: Library, target: Array, name: str) -> None:
+    """For a target that no back end sees whole; any other is checked when its form is found."""
+    if not lib.is_traced([lib.detach(target)]) and overlaps_itself(lib, lib.layout(target)):
+        raise ValueError(f"{name} overlaps itself, as an expanded array does; copy it first")
 
 
 def check_choice(value: Any, name: str, choices: Collection[str]) -> None:

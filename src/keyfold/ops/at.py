@@ -4,13 +4,13 @@ import itertools
 import math
 from typing import Any
 
-from keyfold.arrays import Array, Library
+from keyfold.arrays import Array, Library, is_tensor
 from keyfold.dtypes import keeps_kind
 from keyfold.faults import diagnose
-from keyfold.form import overlaps_itself
 from keyfold.groups import Groups
 from keyfold.ops.arguments import (
     SCATTER_REDUCTIONS,
+    check_apart,
     check_choice,
     check_defined,
     flattened,
@@ -39,6 +39,8 @@ def at(array: Array, indices: Any, values: Any, reduce: str = "sum", *, invalid:
     src = read_data(lib, values, "values", target, dtype)
     if not keeps_kind(lib.dtype_of(src), dtype):
         raise TypeError(f"values of type {lib.dtype_of(src)} do not cast to {dtype} by the same_kind rule")
+    if isinstance(indices, tuple | slice):
+        check_apart(lib, target, "array")
     view, given, place = _apply_slices(lib, target, indices, src, invalid)
     keys = given if len(given) == 1 else _broadcast_indices(lib, given)
     shape = tuple(keys[0].shape)
@@ -132,13 +134,13 @@ def _at_joint(lib: Library, view: Array, keys: list[Index], src: Array, reduce: 
         reduce_into(view.reshape(size, *row), flat_keys)  # the axes merge, so this is a view
         return
     traced = lib.is_traced([view, src])
-    if not traced and overlaps_itself(lib, lib.layout(view)):
-        raise ValueError("array overlaps itself, as an expanded array does; copy it first")
     if traced or size <= _COPY_RATIO * src.shape[0] or not lib.may_wait(view, keys[0].invalid):
         view[...] = reduce_into(lib.copy(view).reshape(size, *row), flat_keys).reshape(view.shape)
         return
     touched = lib.xp.unique(flat_keys[flat_keys >= 0])
     where = lib.xp.unravel_index(touched, sizes)
-    view[where] = reduce_into(
-        view[where], lib.xp.where(flat_keys < 0, -1, lib.xp.searchsorted(touched, flat_keys))
-    )
+    rows = reduce_into(view[where], lib.xp.where(flat_keys < 0, -1, lib.xp.searchsorted(touched, flat_keys)))
+    if is_tensor(view) and lib.dtype_of(view).kind == "u":  # PyTorch puts no unsigned type wider than a byte
+        signed = getattr(lib.xp, f"int{8 * view.itemsize}")
+        view, rows = view.view(signed), rows.view(signed)
+    view[where] = rows

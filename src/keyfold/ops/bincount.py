@@ -5,10 +5,10 @@ from typing import Any
 
 from keyfold.arrays import Array, Library, is_array, is_tensor
 from keyfold.dtypes import INT64, DType
-from keyfold.form import overlaps_itself
 from keyfold.groups import Groups
 from keyfold.lazy import any_lazy, lazy_library
 from keyfold.ops.arguments import (
+    check_apart,
     is_literal,
     pick_library,
     read_data,
@@ -90,8 +90,7 @@ def bincount(
     shape = (*(each for axis, each in enumerate(first.shape) if axis not in dims), *(i.size for i in inputs))
     if out.shape != shape:
         raise ValueError(f"out must have shape {shape}, got {tuple(out.shape)}")
-    if not lib.is_traced([out]) and overlaps_itself(lib, lib.layout(out)):
-        raise ValueError("out overlaps itself, as an expanded array does")
+    check_apart(lib, out, "out")
     out[...] = solve(lib, problem, like, weights)
     return out
 

@@ -5,6 +5,7 @@ from typing import Any
 from keyfold.arrays import Array
 from keyfold.ops.arguments import (
     SCATTER_REDUCTIONS,
+    check_apart,
     check_choice,
     check_defined,
     flattened,
@@ -106,6 +107,8 @@ def _scatter(
                 f"index of shape {tuple(shape)} does not fit in input of shape {tuple(target.shape)} "
                 f"apart from dim {dim}"
             )
+        if in_place:
+            check_apart(lib, target, "input")
         out = target if in_place else lib.copy(target)
         part = out[tuple(slice(length) for length in used)]
         solve(lib, Scatter(part, dim, keys, src, reduce, bool(include_self), True), part, src)
