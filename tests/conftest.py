@@ -45,10 +45,7 @@ def pytest_generate_tests(metafunc):
 
 
 def _strategies(kernels):
-    try:
-        return importlib.import_module(f"keyfold.backends.{kernels}.plan").STRATEGIES
-    except ModuleNotFoundError:
-        return ()
+    return importlib.import_module(f"keyfold.backends.{kernels}.plan").STRATEGIES
 
 
 def _enter(place):

@@ -1,6 +1,7 @@
 """The places where a test can run, and the data that tests draw."""
 
 from dataclasses import dataclass
+from mmap import mmap
 
 import numpy as np
 import torch
@@ -36,16 +37,19 @@ class Backend:
         return self.kernels == "triton" and self.device == "cpu"
 
     def put(self, value):
-        """A copy here of each array in `value`, with its strides wherever the library can have them."""
+        """A copy here of each array in `value`, with its strides wherever the library can have them.
+
+        What has been put, or is a view of that, is not copied again.
+        """
         if isinstance(value, tuple):
             return tuple(self.put(item) for item in value)
         if isinstance(value, np.dtype) and self.device:
             return getattr(torch, value.name)
-        if not isinstance(value, np.ndarray):
+        if not isinstance(value, np.ndarray) or (self.device is None and _is_put(value)):
             return value
         if self.device is None:
             memory, start = _copy_memory(value)
-            return np.ndarray(value.shape, value.dtype, memory, start, value.strides)
+            return np.ndarray(value.shape, value.dtype, bytearray(memory), start, value.strides)
         value = host(value)
         if not value.size:
             return torch.empty(value.shape, dtype=self.put(value.dtype), device=self.device)
@@ -79,6 +83,15 @@ class Backend:
         if self.device is None:
             return type(array) is np.ndarray
         return type(array) is torch.Tensor and array.device.type == self.device
+
+
+def _is_put(array):
+    """Whether the memory is a Python buffer, where NumPy's own arrays have none."""
+    return (
+        _is_put(array.base)
+        if isinstance(array, np.ndarray)
+        else isinstance(array, bytearray | memoryview | mmap)
+    )
 
 
 def _arrays(values):

@@ -71,7 +71,7 @@ VALUE_ERRORS = [
         lambda x: kf.scatter_add_with_sorted_(x, x, [0, 1], [0]),
         "pos has shape (1,), but sorted_index has (2,)",
     ),
-    (lambda x: kf.scatter_add_with_sorted(x[0, 0], 1, [0]), "input must have at least one axis"),
+    (lambda x: kf.scatter_add_with_sorted(x[0, 0, ...], 1, [0]), "input must have at least one axis"),
     (lambda x: kf.scatter_(x, 0, [0], 1), "index of shape (1,) must have the rank of input, 2"),
     (
         lambda x: kf.scatter_(x, 0, [[0, 0, 0]], 1),
@@ -235,6 +235,7 @@ WRITES = [
     lambda x: kf.index_add_(x, 0, [0], 1),
     lambda x: kf.scatter_add_with_sorted_(x, 1, [0]),
     lambda x: kf.at(x, ([0], [0]), 1),
+    lambda x: kf.at(x, ([0], slice(1)), 1),
     lambda x: kf.bincount([[0]] * 3, dim=1, out=x),
 ]
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import keyfold as kf
 import reference
 from support import REDUCTIONS, array, draw, draw_index
 
@@ -71,3 +72,11 @@ def test_the_comparison_minds_type_shape_and_untouched_bits():
     for wrong in (array([0.0, 2]), array([-0.0, 2], "float64"), array([[-0.0, 2]])):
         with pytest.raises(AssertionError):
             reference.check(wrong, expected)
+
+
+def test_a_target_that_was_put_is_the_one_written(backend):
+    # Otherwise every test that a failed call leaves its target alone would pass.
+    given = array([0, 0, 0])
+    target = backend.put(given)
+    backend.run(kf.index_add_, target[1:], 0, [0], 1)
+    assert (given.tolist(), target.tolist()) == ([0, 0, 0], [0, 1, 0])

@@ -170,7 +170,7 @@ WRITES = {
     "scatter_add_ on a part": lambda target: kf.scatter_add_(target, 0, [[1]], 1),
     "scatter_reduce_": lambda target: kf.scatter_reduce_(target, 0, [[1, 1, 1]], 1, "amax"),
     "index_add_ on a view": lambda target: kf.index_add_(target[1], 0, [1], 1),
-    "index_add_ on a 0-d view": lambda target: kf.index_add_(target[1, 1], 0, [0], 1),
+    "index_add_ on a 0-d view": lambda target: kf.index_add_(target[1, 1, ...], 0, [0], 1),
     "index_reduce_": lambda target: kf.index_reduce_(target, 0, [1], 1, "mean"),
     "scatter_add_with_sorted_": lambda target: kf.scatter_add_with_sorted_(target, 1, [1]),
     "at": lambda target: kf.at(target, ([1], [1]), 1),
