@@ -99,6 +99,9 @@ def _modes(s: Settings) -> Cases:
         rows = _rows(s, width)
         yield f"hot, rows x{width}", replace(rows, pattern="hot")
         yield f"out of place, rows x{width}", replace(rows, result="copy")
+    for entries, bins in itertools.product((2**20, 2**23), (256, 50257)):
+        counts = Counts(s.entries(entries), s.moved(bins), "zipf", fixed=False)
+        yield f"no length, {power(entries)} counts into {bins}", counts
     few = Rows(s.entries(2**12), (64,), s.scaled(2**19), result="copy")
     yield "out of place, 2^12 rows x64 into 2^19", few
     for dim in (0, 1):

@@ -19,6 +19,7 @@ class Counts(Workload):
     pattern: str = "uniform"
     index_type: str = "int64"
     dtype: str | None = None  # of the weights
+    fixed: bool = True  # keyfold gets `length`; otherwise `minlength`, as np.bincount does
 
     def draw(self, inputs: Inputs) -> dict[str, Any]:
         index = inputs.index(self.pattern, self.entries, self.bins, self.index_type)
@@ -35,6 +36,8 @@ class Counts(Workload):
 
     def keyfold(self, a: Operands) -> Call:
         index, weights, bins, invalid = a.index, _weights(a), self.bins, a.invalid
+        if not self.fixed:
+            return lambda: kf.bincount(index, weights, bins, invalid=invalid)
         return lambda: kf.bincount(index, weights, length=bins, invalid=invalid)
 
 

@@ -1,5 +1,6 @@
 """A training step of an unchanged PyTorch program, with and without `accelerate()`."""
 
+import os
 import statistics
 import warnings
 from abc import abstractmethod
@@ -77,6 +78,8 @@ class Program(Workload):
 def _routed_seconds(step: Call, device: str) -> float:
     """The profiler's total for the outermost calls of the operators that `accelerate()` routes."""
     from torch.profiler import profile
+
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
 
     def is_nested(event: Any) -> bool:
         parent = event.cpu_parent
