@@ -1,5 +1,7 @@
 """Scatter operators for NumPy and PyTorch: the same bits every run, accurate, and fast."""
 
+from typing import TYPE_CHECKING
+
 from keyfold.backends.cpu.threads import get_num_threads, set_num_threads
 from keyfold.groups import Groups
 from keyfold.ops.aggregate import aggregate, softmax, take
@@ -24,9 +26,13 @@ from keyfold.ops.rows import (
     scatter_add_with_sorted_,
 )
 
+if TYPE_CHECKING:
+    from keyfold.torch.acceleration import Acceleration
+
 __all__ = [
     "Explanation",
     "Groups",
+    "accelerate",
     "aggregate",
     "at",
     "bincount",
@@ -50,3 +56,14 @@ __all__ = [
     "softmax",
     "take",
 ]
+
+
+def accelerate() -> "Acceleration":
+    """Route PyTorch's own scatter operators to keyfold, from now on and in every thread.
+
+    Used as a context manager, it restores them on exit. The result says which calls were taken, and which
+    were handed back to PyTorch and why.
+    """
+    from keyfold.torch.acceleration import Acceleration
+
+    return Acceleration()

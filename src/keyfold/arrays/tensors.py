@@ -14,7 +14,7 @@ from keyfold.arrays import ndarrays
 from keyfold.dtypes import BFLOAT16, BY_NAME, FLOAT32, FLOAT64, DType
 
 xp = torch
-eval_frame = torch._C._dynamo.eval_frame
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 NATIVE = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
 _FROM_NATIVE = {native: dtype for dtype, native in NATIVE.items()}
@@ -170,6 +170,7 @@ def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
 
     Unlike `torch.compiler.disable`, this neither imports Dynamo nor adds to the cost of a call.
     """
+    eval_frame = torch._C._dynamo.eval_frame
     skip = eval_frame._FrameAction.SKIP
     for function in functions:
         eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))

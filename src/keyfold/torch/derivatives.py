@@ -111,7 +111,7 @@ def _scatter_operands(problem: Scatter) -> tuple[Any, ...]:
     target: Any = None if type(problem.target) is Fresh else problem.target
     if not (problem.in_place and _looks_at_terms(problem)):
         return target, problem.src, problem.weights, None
-    src = problem.src.clone() if torch._C._is_alias_of(problem.src, target) else problem.src
+    src = problem.src.clone() if tensors.shares_storage(problem.src, target) else problem.src
     old = steps.take(target, problem.dim, problem.index) if problem.include_self else None
     return target, src, problem.weights, old
 

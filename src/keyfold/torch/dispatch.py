@@ -17,13 +17,13 @@ from torch.autograd import forward_ad
 from keyfold.arrays import tensors
 from keyfold.backends import explaining
 from keyfold.execute import execute
-from keyfold.problem import Histogram, Problem, Scatter, held_array, indices_of
+from keyfold.problem import Histogram, Problem, held_array, indices_of
 from keyfold.torch import batching, kernels, schemas
 from keyfold.torch.derivatives import RULES, Keyfold
 from keyfold.torch.schemas import call_op
 
 # `Function.apply` only adds a detour for transforms, which the dispatcher has dealt with by then.
-_apply = super(torch.autograd.Function, Keyfold).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, Keyfold).apply
 
 
 def solve(problem: Problem, data: Sequence[Tensor | None]) -> Any:
@@ -42,7 +42,7 @@ def _execute(problem: Problem) -> Any:
 
 
 def _differentiate(problem: Any, solver: Callable[[Any], Any]) -> Any:
-    if type(problem) is Scatter and problem.in_place:
+    if getattr(problem, "in_place", False):
         tensors.check_recordable(problem.target)
     return _apply(*RULES[type(problem)].operands(problem), problem, solver)
 

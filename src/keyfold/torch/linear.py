@@ -30,7 +30,7 @@ def pull_sum(problem: Scatter, grad: Tensor, needs: Sequence[bool]) -> tuple[Any
 
 
 def push_sum(problem: Scatter, target: Any, src: Any, weights: Any) -> Tensor:
-    dtype = torch.promote_types(problem.target.dtype, torch.float32)
+    dtype = torch.promote_types(problem.target.dtype, torch.float32)  # type: ignore[arg-type]
 
     def summed(src: Tensor, weights: Any) -> Tensor:
         return reduce(src, problem.dim, problem.index, "sum", dtype, gather=problem.gather, weights=weights)

@@ -6,6 +6,7 @@ The terms are built again, a block of columns at a time, so that a gathered call
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +40,7 @@ def pull(problem: Scatter, arg: Any, grad: Tensor, needs: Sequence[bool]) -> tup
         shared = needs[2] and problem.weights.shape[axis] == 1
         return None, _cat(src, axis), total(*weights) if shared else _cat(weights, axis)
 
-    target, src, weights = _by_blocks(lambda *block: _pull(*block, needs), join, problem, arg, grad)
+    target, src, weights = _by_blocks(partial(_pull, needs=needs), join, problem, arg, grad)
     return target, src, None if weights is None else fit(weights, problem.weights.dtype)
 
 
@@ -132,7 +133,7 @@ def _masked(live: Tensor, array: Tensor, by: Tensor | None) -> Tensor:
 def _factors(problem: Scatter) -> tuple[Tensor, Any]:
     """The rows and weights whose products are the terms, in the type in which a kernel multiplies them."""
     src, weights = problem.src, problem.weights
-    given = [tensors.dtype_of(each) for each in (problem.target, src, weights) if each is not None]
+    given = [tensors.parse_dtype(each.dtype) for each in (problem.target, src, weights) if each is not None]
     dtype = tensors.NATIVE[term_type(problem.reduce, *given)]
     return take(src.to(dtype), problem.dim, problem.gather), None if weights is None else weights.to(dtype)
 

@@ -1,0 +1,156 @@
+"""torch_scatter's functions of an index, as keyfold's problems."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from keyfold.arrays import tensors
+from keyfold.compat.torch_scatter import _shared
+from keyfold.compat.torch_scatter._shared import check_out, expand, fresh, read_src
+from keyfold.ops.aggregate import softmax as softmax_by_rows
+from keyfold.ops.arguments import (
+    flattened,
+    read_dim,
+    read_index,
+    read_length,
+    replace_axis,
+    with_default_size,
+)
+from keyfold.problem import Index, Scatter, Take
+from keyfold.route import solve
+from keyfold.torch import steps
+
+_DIVISOR_OFFSET = 1e-6
+
+
+def scatter(
+    src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, reduce: str, with_arg: bool
+) -> tuple[Tensor, Tensor]:
+    src, dim, keys = _read(src, index, dim, out, size)
+    return _reduce(
+        src, dim, keys, out, _shared.read_reduce(reduce, _shared.SCATTER_REDUCTIONS, src), with_arg
+    )
+
+
+def segment_coo(
+    src: Tensor, index: Tensor, out: Tensor | None, size: int | None, reduce: str, with_arg: bool
+) -> tuple[Tensor, Tensor]:
+    src, dim, keys = _read(src, index, _shared.last_axis(index, "index", read_src(src)), out, size)
+    how = _shared.read_reduce(reduce, _shared.SEGMENT_REDUCTIONS, src)
+    if steps.is_elementwise(keys):
+        _shared.require(index[..., 1:] >= index[..., :-1], "index must be sorted along its last axis")
+    else:
+        keys.ascends = True
+    return _reduce(src, dim, keys, out, how, with_arg)
+
+
+def gather_coo(src: Tensor, index: Tensor, out: Tensor | None) -> Tensor:
+    src = read_src(src)
+    dim = _shared.last_axis(index, "index", src)
+    check_out(out, src, dim, index.shape[dim])
+    keys = read_index(tensors, index, "index", src, src.shape[dim], "raise")
+    keys = _line_up(keys, dim, replace_axis(src.shape, dim, index.shape[dim]))
+    rows = _take(src, dim, keys)
+    return rows if out is None else out.copy_(rows)
+
+
+def softmax(src: Tensor, index: Tensor, dim: int, size: int | None, log: bool) -> Tensor:
+    src, dim, keys = _read(_floating(src), index, dim, None, size)
+    if not steps.is_elementwise(keys):
+        return softmax_by_rows(src, keys.values, size=keys.size, dim=dim, log=log)
+    wide = steps.widen(src)
+    shifted = wide - _take(fresh(wide.detach(), dim, keys, "amax")[0], dim, keys)
+    logs = shifted - _take(fresh(shifted, dim, keys, "logsumexp")[0], dim, keys)
+    return (logs if log else logs.exp()).to(src.dtype)
+
+
+def logsumexp(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None) -> Tensor:
+    src, dim, keys = _read(_floating(src), index, dim, out, size)
+    if out is None:
+        return fresh(src, dim, keys, "logsumexp")[0]
+    logs = steps.reduce(steps.widen(src), dim, keys, "logsumexp", fill=-math.inf)
+    return out.copy_(
+        torch.where(logs == -math.inf, out, torch.logaddexp(out.clone(), logs.nan_to_num(math.nan, math.inf)))
+    )
+
+
+def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, unbiased: bool) -> Tensor:
+    src = read_src(src)
+    src = src if tensors.dtype_of(src).inexact else src.to(torch.get_default_dtype())
+    src, dim, keys = _read(src, index, dim, out, size)
+    wide = steps.widen(src)
+    deviations = wide - _take(fresh(wide, dim, keys, "mean")[0], dim, keys)
+    squares = steps.total(fresh(deviations * deviations, dim, keys, "sum")[0], out)
+    count = _count(src, dim, keys) - int(unbiased)
+    variance = squares / (count.clamp(min=1).to(squares.dtype) + _DIVISOR_OFFSET)
+    flat = variance == 0  # where the root has no derivative
+    result = torch.where(flat, 0, torch.where(flat, 1, variance).sqrt())
+    return result.to(src.dtype) if out is None else out.copy_(result)
+
+
+def _floating(src: Tensor) -> Tensor:
+    if not read_src(src).is_floating_point():
+        raise ValueError(f"src must be floating, got {src.dtype}")  # the type of error that callers expect
+    return src
+
+
+def _read(
+    src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None
+) -> tuple[Tensor, int, Index]:
+    src = read_src(src)
+    dim = read_dim(dim, src.ndim)
+    check_out(out, src, dim)
+    if out is not None:
+        size = out.shape[dim]
+    elif size is not None:
+        size = read_length(size, "dim_size")
+    given = read_index(tensors, index, "index", src, size, "raise")
+    keys = _line_up(given, dim, src.shape)
+    if size is None:
+        keys.size = with_default_size(
+            tensors, flattened(given if steps.is_elementwise(keys) else keys), index
+        ).size
+    return src, dim, keys
+
+
+def _line_up(keys: Index, dim: int, shape: tuple[int, ...]) -> Index:
+    """The index for terms of `shape`: 1-D if it only repeats across the lanes, else of that shape."""
+    values = keys.array
+    if values.ndim == 1:
+        if values.shape[0] == shape[dim]:
+            return keys
+        values = expand(values, "index", (shape[dim],))
+    else:
+        values = expand(values, "index", shape)
+    return steps.by_rows(replace(keys, values=values, shape=values.shape), dim)
+
+
+def _take(src: Tensor, dim: int, keys: Index) -> Tensor:
+    return solve(tensors, Take(src, dim, keys), src)
+
+
+def _count(src: Tensor, dim: int, keys: Index) -> Tensor:
+    return steps.count_terms(Scatter(None, dim, keys, src, "sum"))
+
+
+def _reduce(
+    src: Tensor, dim: int, keys: Index, out: Tensor | None, how: str, with_arg: bool
+) -> tuple[Tensor, Tensor]:
+    if out is None:
+        return _shared.with_positions(*fresh(src, dim, keys, how, with_arg), src.shape[dim], with_arg)
+    arg = None
+    if how in ("sum", "prod"):
+        solve(tensors, Scatter(out, dim, keys, src, how, True, True), out, src)
+    elif how == "mean":  # `out` joins the sum, but not the count
+        inexact = tensors.dtype_of(out).inexact
+        wide = steps.widen(out) if inexact else out.to(torch.int64)
+        sums = solve(tensors, Scatter(wide, dim, keys, src, "sum"), wide, src)
+        out.copy_(sums.div(_count(src, dim, keys).clamp(min=1), rounding_mode=None if inexact else "floor"))
+    else:
+        best, arg = fresh(src, dim, keys, how, True)
+        wins = (arg >= 0) & (best < out if how == "amin" else best > out)
+        arg = torch.where(wins, arg, -1)
+        out.copy_(torch.where(wins, best, out))
+    return _shared.with_positions(out, arg, src.shape[dim], with_arg)

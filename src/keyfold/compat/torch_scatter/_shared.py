@@ -1,0 +1,80 @@
+"""What reductions by an index and by offsets have in common."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keyfold.arrays import Shape, tensors
+from keyfold.ops.arguments import check_choice, check_defined, read_source, replace_axis
+from keyfold.problem import Fresh, Index, Scatter
+from keyfold.reductions import REDUCTIONS
+from keyfold.route import solve
+
+SEGMENT_REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "amin", "max": "amax"}
+SCATTER_REDUCTIONS = {**SEGMENT_REDUCTIONS, "mul": "prod"}
+
+
+def read_reduce(reduce: str, names: dict[str, str], src: Tensor) -> str:
+    check_choice(reduce, "reduce", names)
+    check_defined(names[reduce], tensors.dtype_of(src))
+    return names[reduce]
+
+
+def read_src(src: Any) -> Tensor:
+    if not isinstance(src, Tensor):
+        raise TypeError(f"src must be a tensor, got {type(src).__name__}")
+    if not src.ndim:
+        raise ValueError("src must have at least one axis")
+    return tensors.adopt(src, "src", src)
+
+
+def last_axis(index: Tensor, name: str, src: Tensor) -> int:
+    if not 1 <= index.ndim <= src.ndim:
+        raise ValueError(f"{name} must have between 1 and {src.ndim} axes, got shape {tuple(index.shape)}")
+    return index.ndim - 1
+
+
+def expand(index: Tensor, name: str, shape: Shape) -> Tensor:
+    """The index with trailing axes added, broadcast to `shape`."""
+    given = (*index.shape, *(1,) * (len(shape) - index.ndim))
+    if len(given) != len(shape) or any(a != b and a != 1 for a, b in zip(given, shape, strict=True)):
+        raise ValueError(f"{name} of shape {tuple(index.shape)} does not broadcast to {tuple(shape)}")
+    return index.view(given).expand(shape)
+
+
+def check_out(out: Tensor | None, src: Tensor, dim: int, length: int | None = None) -> None:
+    """`out` must be like `src`, but for its length along `dim`."""
+    if out is None:
+        return
+    read_source(tensors, src, "src", tensors.adopt(out, "out", src))
+    if length is None:
+        length = out.shape[dim] if out.ndim == src.ndim else 0
+    shape = replace_axis(src.shape, dim, length)
+    if out.shape != shape:
+        raise ValueError(f"out must have shape {shape}, got {tuple(out.shape)}")
+
+
+def require(holds: Tensor, message: str) -> None:
+    """Check the data: with an error where that can be waited for, and otherwise by an assertion."""
+    if not tensors.may_wait(holds, "raise"):
+        tensors.assert_async(holds.all(), message)
+    elif not holds.all():
+        raise ValueError(f"{message}; first at position {(~holds).nonzero()[0].tolist()}")
+
+
+def fresh(src: Tensor, dim: int, keys: Index, how: str, with_arg: bool = False) -> tuple[Tensor, Any]:
+    """The reduction into a new tensor. For amin and amax, if needed, also the winners' positions, or -1."""
+    selects = REDUCTIONS[how].selects
+    # The first of tied elements alone gets the gradient, so a call that may be differentiated finds it.
+    with_arg = selects and (with_arg or tensors.is_traced([src]))
+    target = Fresh(replace_axis(src.shape, dim, keys.size), tensors.dtype_of(src), 1 if how == "prod" else 0)
+    result = solve(
+        tensors, Scatter(target, dim, keys, src, how, False, False, None, None, selects, with_arg), src
+    )
+    return result if with_arg else (result, None)
+
+
+def with_positions(values: Tensor, arg: Any, count: int, with_arg: bool) -> tuple[Tensor, Tensor]:
+    """The pair that every reduction gives. Without `with_arg`, the second is only a placeholder."""
+    return values, torch.where(arg < 0, count, arg) if with_arg else values
