@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from keyfold.arrays import Array, Layout, Library, tensors
-from keyfold.backends import announce, forced_strategy
+from keyfold.backends import announce, explaining, forced_strategy
 from keyfold.backends.triton import plan as plans
 from keyfold.backends.triton.chip import Chip, chip_for
 from keyfold.backends.triton.job import GroupsSpec, IndexRules, IndexSpec, Job, dense
@@ -16,7 +16,7 @@ from keyfold.backends.triton.keys import record_bounds
 from keyfold.backends.triton.launch import run
 from keyfold.backends.triton.plan import Plan
 from keyfold.backends.triton.recipe import Recipe
-from keyfold.dtypes import BY_NAME, INT64, UINT64, DType, position_type
+from keyfold.dtypes import BY_NAME, INT32, INT64, UINT64, DType, position_type
 from keyfold.faults import BadData
 from keyfold.form import Form, Operand
 from keyfold.groups import Groups
@@ -90,7 +90,7 @@ def _plan_scatter(
         omit_nan,
         return_arg,
     )
-    return plans.plan_scatter(job, chip, forced)
+    return (chip.planners or plans).plan_scatter(job, chip, forced)
 
 
 def take(lib: Library, problem: Take, form: Form, out: Array) -> None:
@@ -122,28 +122,57 @@ def dots(lib: Library, problem: Dots, out: Array) -> None:
 
 
 def histogram(lib: Library, problem: Histogram) -> Array:
-    inputs, weights = problem.inputs, problem.weights
-    arrays = [index.array for index in inputs]
-    rules = [_rules(index) for index in inputs]
+    inputs, rules = problem.inputs, [_rules(index) for index in problem.inputs]
     if problem.grows:
-        low, high = bounds(lib, inputs[0])
-        if high >= MAX_BINS or (low < 0 and rules[0].strict):
-            raise BadData
-        rules[0] = rules[0]._replace(size=max(high + 1, rules[0].size), strict=False)
-    (batch, entries), bins = arrays[0].shape, math.prod([each.size for each in rules])
-    out = lib.empty(arrays[0], (batch, bins), problem.dtype)
-    job = Job(
-        batch,
-        entries,
+        table, length = _count_and_measure(lib, problem)
+        if table is not None:
+            return table
+        if length is None:
+            low, high = bounds(lib, inputs[0])
+            if high >= MAX_BINS or (low < 0 and rules[0].strict):
+                raise BadData
+            length = high + 1
+        rules[0] = rules[0]._replace(size=max(length, rules[0].size), strict=False)
+    job, arrays = _histogram_job(lib, problem, rules), [index.array for index in inputs]
+    out = lib.empty(arrays[0], (job.batch, job.size), problem.dtype)
+    _solve(plans.plan_scatter, job, out, problem.weights, *_UNUSED[1:], *arrays, forced=forced_strategy.get())
+    return out
+
+
+def _histogram_job(lib: Library, problem: Histogram, rules: list[IndexRules], measures: bool = False) -> Job:
+    arrays, bins = [index.array for index in problem.inputs], math.prod([each.size for each in rules])
+    return Job(
+        arrays[0].shape[0],
+        arrays[0].shape[1],
         1,
         bins,
         dense(problem.dtype, bins),
-        None if weights is None else _operand(lib.layout(weights), 0, 1),
+        None if problem.weights is None else _operand(lib.layout(problem.weights), 0, 1),
         tuple([_spec(lib.layout(array), each) for array, each in zip(arrays, rules, strict=True)]),
-        _waits(lib, out, *inputs),
+        _waits(lib, arrays[0], *problem.inputs),
+        histogram=True,
+        measures=measures,
     )
-    _solve(plans.plan_scatter, job, out, weights, *_UNUSED[1:], *arrays, forced=forced_strategy.get())
-    return out
+
+
+def _count_and_measure(lib: Library, problem: Histogram) -> tuple[Array, int | None]:
+    """Instead of only finding the length, count into a guessed one in the same pass, which costs no more.
+
+    Gives the table if the guess was enough, and the length unless a value is negative or huge.
+    """
+    index, values = problem.inputs[0], problem.inputs[0].array
+    chip = chip_for(values.device)
+    guess = plans.guess_bins(chip, lib.dtype_of(values), *values.shape)
+    plain = problem.weights is None and problem.dtype is INT64 and index.invalid != "skip"
+    if not plain or index.size >= guess or explaining.get() or forced_strategy.get() not in (None, "private"):
+        return None, None
+    job = _histogram_job(lib, problem, [IndexRules(guess, False, index.ignore)], measures=True)
+    table, extent = lib.empty(values, (1, guess), INT64), lib.full(values, (), 0, INT32)
+    _solve(plans.plan_scatter, job, table, None, None, None, extent, *_UNUSED[4:], values, forced="private")
+    length = int(extent)
+    if length < 0:  # `TOO_FAR`
+        return None, None
+    return table[:, : max(length, index.size)].clone() if length <= guess else None, length
 
 
 def ravel(lib: Library, problem: Ravel) -> Array:
@@ -195,7 +224,7 @@ def _solve(
 
 @_cached
 def _plan(planner: Callable[..., Plan], job: Job, chip: Chip, **choices: Any) -> Plan:
-    return planner(job, chip, **choices)
+    return getattr(chip.planners or plans, planner.__name__)(job, chip, **choices)
 
 
 def _flat_job(lib: Library, out: Array, *indices: Index) -> Job:

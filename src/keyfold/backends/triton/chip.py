@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ import torch
 
 @dataclass(frozen=True, eq=False)
 class Chip:
-    """The order of additions follows from `piece`, `terms` and `unroll`; all other sizes are only schedule."""
+    """`piece`, `terms` and `unroll` fix the order of additions; all other sizes are only schedule."""
 
     name: str
     cores: int
@@ -34,7 +34,7 @@ class Chip:
     fits_tiles: bool = (
         False  # shrink tiles to the problem: where an idle lane costs and a new variant is free
     )
-    own_plan: Callable[..., Any] | None = None  # `(job, chip, forced) -> Plan | None`, asked first
+    planners: Any = None  # a module that stands in for `plan`, with the same five `plan_*` functions
 
 
 def _table_bytes(shared_bytes: int) -> int:

@@ -139,7 +139,7 @@ def as_term(value, RULE: tl.constexpr):
 
 @device_function
 def multiply(x, y):
-    if len(x) == 2:
+    if len(x) == 2:  # noqa: SIM108
         product = (x[0] * y[0] - x[1] * y[1], x[0] * y[1] + x[1] * y[0])
     else:
         product = (x[0] * y[0],)
@@ -161,7 +161,7 @@ def neutral(like, RULE: tl.constexpr):
 
 @device_function
 def only_where(live, state, RULE: tl.constexpr):
-    """`state` where `live`, and the neutral one elsewhere, in the shape of `live`."""
+    """`state` where `live`, and the neutral one elsewhere."""
     kept = ()
     for part in tl.static_range(len(RULE.types)):
         kept += (tl.where(live, state[part], neutral_part(live, part, RULE)),)
@@ -275,11 +275,15 @@ def _from_ordered(key, RULE: tl.constexpr):
 
 @device_function
 def _floored_mean(low, high, terms):
-    """Long division in two steps of 32 bits. The sum of the low halves is unsigned."""
+    """Long division of `high * 2**32 + low`. The sum of the low halves is unsigned."""
     high += (low >> 32) & 0xFFFFFFFF
     quotient = tl.where(high < 0, high - (terms - 1), high) // terms
-    rest = ((high - quotient * terms) << 32) | (low & 0xFFFFFFFF)
-    return (quotient << 32) + (rest.to(tl.uint64) // terms.to(tl.uint64)).to(tl.int64)
+    rest = high - quotient * terms
+    for shift in tl.static_range(16, -1, -16):
+        rest = (rest << 16) | ((low >> shift) & 0xFFFF)
+        quotient = (quotient << 16) + rest // terms
+        rest %= terms
+    return quotient
 
 
 @device_function

@@ -41,7 +41,7 @@ def record_direct(recipe: Recipe, chip: Chip, job: Job, rule: Rule) -> None:
         check = UNCHECKED
     record_start(recipe, job)
     visits = job.lanes * job.entries
-    tile = tile_for(job, chip, rule, visits, min(chip.terms, MOST_ENTRIES))
+    tile = tile_for(job, chip, rule, visits, min(chip.terms, 16))
     args = target_for(job, False), source_for(job), indices_for(job), lanes_for(job), job.entries, visits
     recipe.launch(fold_direct, tile_count(job, tile, visits), *args, check, rule, tile, warps=1, check=check)
 

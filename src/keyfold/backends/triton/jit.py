@@ -18,7 +18,7 @@ kernel = triton.jit
 
 def device_function(function: Callable[..., Any]) -> Any:
     jitted = triton.jit(function)
-    # Called through its wrapper, an interpreted function patches all of `tl` again, which takes a millisecond.
+    # Called through its wrapper, an interpreted function patches all of `tl` again, which is slow.
     return jitted.rewrite() if INTERPRETING else jitted
 
 

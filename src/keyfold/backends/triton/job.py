@@ -53,6 +53,8 @@ class Job:
     weights: Operand | None = None
     omit_nan: bool = False
     return_arg: bool = False
+    histogram: bool = False  # a `Histogram`, whose float64 result need be only as accurate as its weights
+    measures: bool = False  # counts only: also raise the uint32 in `Slot.ARG` to the extent of the index
 
     @property
     def own_batch(self) -> int:

@@ -167,7 +167,7 @@ def report(check, bad):
 
 @device_function
 def read_states(source, b, j, c, live, wanted, RULE: tl.constexpr):
-    """The states of the terms of the entries `j` that are `live`, in the columns that are `wanted`."""
+    """The states of the entries `j` that are `live`. Those of columns not `wanted` are unspecified."""
     row = j
     if source.gather is not None:
         row, inside, ignored = read_index(source.gather, j * 0, j, j * 0, live)
@@ -177,11 +177,10 @@ def read_states(source, b, j, c, live, wanted, RULE: tl.constexpr):
         weight = load(source.weights, b, j, j * 0, live)
     elif source.weights is not None:
         weight = load(source.weights, b, j, c, live & wanted)
-    live &= wanted
     if source.src is None:
         term = as_term((live.to(tl.int32),), RULE)
     else:
-        term = as_term(load(source.src, b, row, c, live), RULE)
+        term = as_term(load(source.src, b, row, c, live & wanted), RULE)
     if source.weights is not None:
         term = multiply(term, as_term(weight, RULE))
     return lift(term, j, live, RULE)

@@ -1,8 +1,7 @@
 """Chooses a strategy for a job on a chip, and writes down its launches. Nothing here needs a device."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -14,7 +13,7 @@ from keyfold.backends.triton.keys import UNCHECKED, KeyStore, check_for, record_
 from keyfold.backends.triton.recipe import Buffer, Recipe, Slot
 from keyfold.backends.triton.tally import NOMINAL_BYTES, Tally, tally_for
 from keyfold.backends.triton.views import view
-from keyfold.dtypes import INT64
+from keyfold.dtypes import INT64, DType
 
 STRATEGIES = ("direct", "owned", "private", "atomic", "rank", "sort")
 
@@ -27,7 +26,7 @@ _SMALL_TABLE = 1 << 20  # cells
 class Plan:
     strategy: str
     reasons: tuple[str, ...]
-    recipe: Recipe
+    recipe: Recipe = field(compare=False, repr=False)
 
     def __str__(self) -> str:
         steps = ", ".join(map(str, self.recipe.steps)) or "no launch"
@@ -36,8 +35,6 @@ class Plan:
 
 def plan_scatter(job: Job, chip: Chip, forced: str | None = None) -> Plan:
     """The plan of a `Scatter` or a `Histogram`."""
-    if chip.own_plan and (plan := chip.own_plan(job, chip, forced)):
-        return plan
     recipe, rule = Recipe(chip.most_programs), rule_for(job, chip)
     tally = tally_for(job, rule) if chip.has_atomics and chip.has_float64 else None
     strategy, reason = _settled(job) or _choose(job, chip, tally, forced)
@@ -72,7 +69,8 @@ def _choose(job: Job, chip: Chip, tally: Tally | None, forced: str | None) -> tu
     # A table has a cell for each output, which an update of a few of them must not pay for.
     tabulates = tally is not None and (tabled or job.outputs <= _SMALL_TABLE)
     owned = tally and tabulates and tables.owned_block(chip, job, tally)
-    ranks = job.entries <= min(_RANK_ENTRIES, 8 * math.isqrt(chip.rank_pairs)) and job.size < (1 << 31) - 2
+    pairs = job.lanes * max(job.entries, 128) ** 2
+    ranks = job.entries <= _RANK_ENTRIES and job.size < (1 << 31) - 2 and pairs <= 16 * chip.rank_pairs
     options = {
         "direct": (
             job.entries <= elements.MOST_ENTRIES,
@@ -92,7 +90,7 @@ def _choose(job: Job, chip: Chip, tally: Tally | None, forced: str | None) -> tu
         "atomic": (tabulates, tabled, "the terms go straight into one table in device memory"),
         "rank": (
             ranks,
-            job.lanes * max(job.entries, 128) * job.entries <= chip.rank_pairs,
+            pairs <= chip.rank_pairs,
             "the index is short, so one launch checks it and ranks its entries",
         ),
         "sort": (True, True, "the keys are sorted in their narrowest type, and each run is folded once"),
@@ -103,7 +101,7 @@ def _choose(job: Job, chip: Chip, tally: Tally | None, forced: str | None) -> tu
 
 
 def _table_wins(job: Job, tally: Tally) -> bool:
-    """An atomic is paid for each term and a sort for each entry, so wide rows are sorted unless they are few."""
+    """Each term pays for an atomic, and each entry for a sort. So wide rows are sorted, unless few."""
     if job.outputs > max(4 * job.terms, 0 if job.in_place else _SMALL_TABLE):
         return False
     small = (
@@ -143,6 +141,13 @@ _FOLDS: dict[str, Callable[[Recipe, Chip, Job, Rule], None]] = {
 
 
 _TABLES = {"owned": tables.record_owned, "private": tables.record_private, "atomic": tables.record_atomic}
+
+
+def guess_bins(chip: Chip, dtype: DType, batch: int, entries: int) -> int:
+    """The most bins that can be counted while an index is read for its length, at no extra cost; or 0."""
+    if batch != 1 or not _SHORT_LANE < entries < 1 << 31 or not (chip.has_atomics and chip.has_float64):
+        return 0
+    return min(1 << dtype.digits, chip.table_bytes // 4, entries // 4)
 
 
 def plan_take(job: Job, chip: Chip) -> Plan:

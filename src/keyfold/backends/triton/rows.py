@@ -49,7 +49,7 @@ class Lanes(NamedTuple):
 class Tile:
     """Several runs side by side, over some of their columns, a few terms at a time.
 
-    Terms lie along a third axis, or are unrolled. A GPU unrolls: each thread then keeps its columns in its own
+    Terms lie along a third axis, or are unrolled. A GPU unrolls: a thread then keeps its columns in its own
     registers, whereas merging along an axis would send every term through shared memory.
     """
 
@@ -75,12 +75,12 @@ def lanes_for(job: Job) -> Lanes:
 def tile_for(job: Job, chip: Chip, rule: Rule, runs: int, most_terms: int) -> Tile:
     """One warp's tile. A thread has one load of each term in flight, as wide as the row allows."""
     width = job.width // job.own_width
-    itemsize = max(job.src.dtype.itemsize if job.src else 4, 2)
-    vector = max(chip.load_bytes // itemsize, 1)
-    if sum(dtype.itemsize for dtype in rule.dtypes) > 2 * itemsize:  # wide states would not fit in registers
-        vector = max(vector // 4, 1)
-    if job.src is None or job.src.column != job.src.dtype.itemsize:
-        vector = 1
+    vector = 1
+    if job.src and job.src.column == job.src.dtype.itemsize:
+        by_column = rule.dtypes[:-1] if rule.counts and not rule.omit_nan else rule.dtypes
+        state_bytes = power_of_two(sum(dtype.itemsize for dtype in by_column))
+        # The states of all unrolled terms must fit in registers.
+        vector = max(min(chip.load_bytes // job.src.column, 2 * chip.load_bytes // state_bytes), 1)
     room = chip.threads * min(vector, width & -width)
     columns = min(power_of_two(width), room)
     rows = min(room // columns, power_of_two(runs)) if chip.fits_tiles else room // columns
@@ -187,6 +187,15 @@ def _find_run(runs, position, mask):
 
 
 @device_function
+def _empty_runs(runs, wanted, RULE: tl.constexpr):
+    """Unless NaN terms are omitted, all columns have the same count, and one register holds it."""
+    state = neutral(runs & wanted, RULE)
+    if RULE.counts and not RULE.omit_nan:
+        state = state[:-1] + (neutral(runs, RULE)[-1],)  # noqa: RUF005
+    return state
+
+
+@device_function
 def _merge_step(states, RULE: tl.constexpr, TILE: tl.constexpr):
     state = states[0]
     for turn in tl.static_range(1, len(states)):
@@ -196,7 +205,7 @@ def _merge_step(states, RULE: tl.constexpr, TILE: tl.constexpr):
 
 @device_function
 def _fold_terms(source, runs, b, c, start, length, wanted, RULE: tl.constexpr, TILE: tl.constexpr):
-    state = neutral((length > 0) & wanted, RULE)
+    state = _empty_runs(length > 0, wanted, RULE)
     longest = tl.max(length.to(tl.int32))
     done = 0
     while done < longest:
@@ -227,17 +236,20 @@ def _piece_address(lanes, slot, copy, column):
 def _fold_level(pieces, lanes, copy, column, first, length, RULE: tl.constexpr, TILE: tl.constexpr):
     """Merge `length` pieces from the slot `first`."""
     wanted = column < lanes.width
-    state = neutral((length > 0) & wanted, RULE)
+    state = _empty_runs(length > 0, wanted, RULE)
     longest = tl.max(length.to(tl.int32))
     done = 0
     while done < longest:
         states = ()
         for turn in tl.static_range(tl.constexpr(TILE.unroll)):
             step = done + turn * TILE.terms + tl.arange(0, TILE.terms)[None, None, :]
-            live = (step < length.to(tl.int32)) & wanted
-            at, piece = _piece_address(lanes, first + step, copy, column), ()
+            live, piece = step < length.to(tl.int32), ()
             for part in tl.static_range(len(pieces)):
-                piece += (tl.load(pieces[part] + at, live),)
+                if state[part].shape[1] < TILE.columns:  # the same in all columns
+                    at, mask = _piece_address(lanes, first + step, copy, 0), live
+                else:
+                    at, mask = _piece_address(lanes, first + step, copy, column), live & wanted
+                piece += (tl.load(pieces[part] + at, mask),)
             states += (only_where(live, piece, RULE),)
         state = merge(state, _merge_step(states, RULE, TILE), RULE)
         done += TILE.step

@@ -1,55 +1,59 @@
 """The kernels that fill tables and read them back. `tables` says how they are put together."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from keyfold.backends.triton.combine import finish
+from keyfold.backends.triton.combine import Rule, finish
 from keyfold.backends.triton.jit import device_function, kernel
-from keyfold.backends.triton.keys import (
-    read_key,
-    read_states,
-    report,
-)
-from keyfold.backends.triton.tally import read_state, write_peaks, write_sums
-from keyfold.backends.triton.views import (
-    count_units,
-    first_unit,
-    locate,
-    tiles,
-    units_across,
-)
+from keyfold.backends.triton.keys import Source, read_index, read_key, read_states, report
+from keyfold.backends.triton.tally import Tally, read_state, write_peaks, write_sums
+from keyfold.backends.triton.views import Block, Extents, count_units, first_unit, locate, tiles, units_across
 from keyfold.backends.triton.words import flush, start
+
+TOO_FAR = tl.constexpr(1 << 31)  # the extent of an index with a negative or a huge value
+
+
+class Entries(NamedTuple):
+    source: Source
+    indices: tuple[Any, ...]
+    extents: Extents
+    size: int
+    by_element: bool
 
 
 @dataclass(frozen=True)
 class Sweep:
     """One pass over the entries."""
 
+    rule: Rule
+    tally: Tally
     peaks: bool
     sums: bool
-    by_element: bool
-    vector: int  # entries in a thread's widest load of the index
+    block: Block
     words: int  # cleared or flushed at a time; 0 with no table of the program's own
+    vector: int = 1  # entries in a thread's widest load of the index
+    bulk: Block | None = None
+    measures: bool = False  # find the extent of the index instead of checking it
 
 
 @device_function
-def _tally_tile(
-    table, source, indices, tile, origin, step, RULE: tl.constexpr, TALLY: tl.constexpr, SWEEP: tl.constexpr
-):
+def _tally_tile(table, entries, b, j, c, rows, origin, step, SWEEP: tl.constexpr):
     """Write the terms of a tile into the cells `origin + key * step`, and give which entries are bad."""
-    b, j, c, rows, columns = tile
-    if SWEEP.by_element:
-        key, kept, bad = read_key(indices, source.gather, b, j, c, rows & columns)
+    RULE: tl.constexpr = SWEEP.rule
+    TALLY: tl.constexpr = SWEEP.tally
+    columns = c < entries.extents.width
+    if entries.by_element:
+        key, kept, bad = read_key(entries.indices, entries.source.gather, b, j, c, rows & columns)
     else:
-        key, kept, bad = read_key(indices, source.gather, b, j, j * 0, rows)
+        key, kept, bad = read_key(entries.indices, entries.source.gather, b, j, j * 0, rows)
     INDEX: tl.constexpr = tl.int32 if table.narrow else tl.int64
-    cell = origin.to(INDEX) + key.to(INDEX) * step
+    cell = origin.to(INDEX) + key.to(INDEX) * step.to(INDEX)
     copy = tl.arange(0, j.shape[1])[None, :, None] // SWEEP.vector  # the thread, as loads are laid out
-    state = read_states(
-        source, b, j, c, rows, columns, RULE
-    )  # not masked by the key, so as not to wait for it
-    live = kept & (state[-1] != 0)
+    # Terms are loaded whatever their key is, so that they need not wait for it.
+    state = read_states(entries.source, b, j, c, rows, columns, RULE)
+    live = kept & columns & (state[-1] != 0)
     if SWEEP.peaks:
         write_peaks(table, cell, copy, state, live, RULE, TALLY)
     if SWEEP.sums:
@@ -58,77 +62,55 @@ def _tally_tile(
 
 
 @device_function
-def _start(
-    table, common, HAS_PEAKS: tl.constexpr, SUMS: tl.constexpr, TALLY: tl.constexpr, WORDS: tl.constexpr
-):
-    """Ready a program's own table. With `HAS_PEAKS`, an earlier sweep has left them in the common one."""
-    if TALLY.peaks:
-        start(table.peaks, common.peaks, HAS_PEAKS, WORDS)
-    if SUMS:
-        start(table.sums, common.sums, False, WORDS)
-    tl.debug_barrier()
+def _extent(index, b, j, rows):
+    """Each value plus one, up to `TOO_FAR`; 0 where there is none."""
+    place, _, ignored = read_index(index, b, j, j * 0, rows)
+    fits = (place >= 0) & (place < TOO_FAR - 1)
+    return tl.where(rows & ~ignored, tl.where(fits, place.to(tl.uint32) + 1, TOO_FAR), 0)
 
 
 @device_function
-def _sweep_tiles(
-    table,
-    source,
-    indices,
-    extents,
-    size,
-    check,
-    begin,
-    stop,
-    WHOLE: tl.constexpr,
-    RULE: tl.constexpr,
-    TALLY: tl.constexpr,
-    SWEEP: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """This program's share of the entries from `begin` to `stop`, which with `WHOLE` fill their tiles."""
+def _sweep_tiles(table, entries, begin, stop, WHOLE: tl.constexpr, SWEEP: tl.constexpr):
+    """Take this program's share of the entries from `begin` to `stop`, which with `WHOLE` fill their tiles.
+
+    Gives the greatest extent, or else whether any entry is bad.
+    """
+    BLOCK: tl.constexpr = SWEEP.bulk if WHOLE else SWEEP.block
     VECTOR: tl.constexpr = min(SWEEP.vector, BLOCK.entries) if WHOLE else 1
-    GROUPS: tl.constexpr = BLOCK.batches * BLOCK.entries * BLOCK.columns // VECTOR
-    faults = tl.full((GROUPS,), 0, tl.int1)
-    step = (size * 0 + extents.width).to(tl.int32 if table.narrow else tl.int64)
+    LOADS: tl.constexpr = BLOCK.batches * BLOCK.entries * BLOCK.columns // VECTOR
+    found = tl.full((LOADS,), 0, tl.uint32)
+    step = entries.size * 0 + entries.extents.width
     unit = first_unit()
-    while unit < tiles(stop - begin, BLOCK.entries) * units_across(extents, BLOCK):
-        b, j, c, _, columns = locate(unit, extents, BLOCK)
+    while unit < tiles(stop - begin, BLOCK.entries) * units_across(entries.extents, BLOCK):
+        b, j, c, _, _ = locate(unit, entries.extents, BLOCK)
         j += begin
-        rows = (b < extents.batch) & (tl.full(j.shape, 1, tl.int1) if WHOLE else j < stop)
-        origin = b * size * extents.width + c
-        bad = _tally_tile(table, source, indices, (b, j, c, rows, columns), origin, step, RULE, TALLY, SWEEP)
-        # A thread keeps one flag for each load. Reporting them here would take a barrier.
-        faults |= tl.max(tl.reshape(bad, (GROUPS, VECTOR)).to(tl.int32), 1) != 0
+        rows = (b < entries.extents.batch) & (tl.full(j.shape, 1, tl.int1) if WHOLE else j < stop)
+        bad = _tally_tile(table, entries, b, j, c, rows, b * entries.size * step + c, step, SWEEP)
+        seen = _extent(entries.indices[0], b, j, rows) if SWEEP.measures else bad.to(tl.uint32)
+        # A thread keeps one word for each of its loads. Merging those here would take a barrier.
+        found = tl.maximum(found, tl.max(tl.reshape(seen, (LOADS, VECTOR)), 1))
         unit += tl.num_programs(0)
-    report(check, faults)
+    return tl.max(found)
 
 
 @kernel
-def tally_entries(
-    table,
-    common,
-    source,
-    indices,
-    extents,
-    size,
-    check,
-    RULE: tl.constexpr,
-    TALLY: tl.constexpr,
-    SWEEP: tl.constexpr,
-    BULK: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """A mask that may change within 16 bytes would split their load. So tiles of `BULK`, if any, take as many
-    entries as they can with no mask, and tiles of `BLOCK` take the rest."""
+def tally_entries(table, common, entries, check, extent, SWEEP: tl.constexpr):
+    """Sweep into `table`, which is either `common` or the program's own."""
     if SWEEP.words:
-        _start(table, common, not SWEEP.peaks, SWEEP.sums, TALLY, SWEEP.words)
-    rest = size * 0
-    if BULK is not None:
-        rest = extents.entries // BULK.entries * BULK.entries
-        _sweep_tiles(table, source, indices, extents, size, check, 0, rest, True, RULE, TALLY, SWEEP, BULK)
-    _sweep_tiles(
-        table, source, indices, extents, size, check, rest, extents.entries, False, RULE, TALLY, SWEEP, BLOCK
-    )
+        if SWEEP.tally.peaks:
+            start(table.peaks, common.peaks, not SWEEP.peaks, SWEEP.words)
+        if SWEEP.sums:
+            start(table.sums, common.sums, False, SWEEP.words)
+        tl.debug_barrier()
+    # A mask that may change within 16 bytes would split their load. So whole tiles go first, with none.
+    rest, found = entries.size * 0, tl.full((), 0, tl.uint32)
+    if SWEEP.bulk is not None:
+        rest = entries.extents.entries // SWEEP.bulk.entries * SWEEP.bulk.entries
+        found = _sweep_tiles(table, entries, 0, rest, True, SWEEP)
+    found = tl.maximum(found, _sweep_tiles(table, entries, rest, entries.extents.entries, False, SWEEP))
+    if SWEEP.measures:
+        tl.atomic_max(extent, found, sem="relaxed")
+    report(check, found[None] != 0)
     if SWEEP.words:
         tl.debug_barrier()
         if SWEEP.peaks:
@@ -151,58 +133,42 @@ def finish_cells(
 
 
 @device_function
-def _sweep_lanes(
-    table,
-    source,
-    indices,
-    extents,
-    b,
-    c,
-    origin,
-    RULE: tl.constexpr,
-    TALLY: tl.constexpr,
-    SWEEP: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
+def _sweep_lanes(table, entries, b, c, origin, SWEEP: tl.constexpr):
+    BLOCK: tl.constexpr = SWEEP.block
     faults = tl.full((BLOCK.batches, BLOCK.entries, BLOCK.columns), 0, tl.int1)
-    done = extents.entries * 0
-    while done < extents.entries:
+    done = entries.size * 0
+    step = done + BLOCK.columns
+    while done < entries.extents.entries:
         j = done + tl.arange(0, BLOCK.entries)[None, :, None]
-        tile = b, j, c, (b < extents.batch) & (j < extents.entries), c < extents.width
-        faults |= _tally_tile(table, source, indices, tile, origin, BLOCK.columns, RULE, TALLY, SWEEP)
+        rows = (b < entries.extents.batch) & (j < entries.extents.entries)
+        faults |= _tally_tile(table, entries, b, j, c, rows, origin, step, SWEEP)
         done += BLOCK.entries
     tl.debug_barrier()
     return faults
 
 
 @kernel
-def tally_lanes(
-    target,
-    table,
-    source,
-    indices,
-    extents,
-    size,
-    check,
-    RULE: tl.constexpr,
-    TALLY: tl.constexpr,
-    FIRST: tl.constexpr,
-    SECOND: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
+def tally_lanes(target, table, entries, check, FIRST: tl.constexpr, SECOND: tl.constexpr):
+    RULE: tl.constexpr = FIRST.rule
+    TALLY: tl.constexpr = FIRST.tally
+    BLOCK: tl.constexpr = FIRST.block
     unit = first_unit()
-    while unit < units_across(extents, BLOCK):
-        b, _, c, _, columns = locate(unit, extents, BLOCK)
-        origin = b % BLOCK.batches * size * BLOCK.columns + c % BLOCK.columns
-        _start(table, table, False, TALLY.planes > 0, TALLY, FIRST.words)
-        report(check, _sweep_lanes(table, source, indices, extents, b, c, origin, RULE, TALLY, FIRST, BLOCK))
+    while unit < units_across(entries.extents, BLOCK):
+        b, _, c, _, columns = locate(unit, entries.extents, BLOCK)
+        origin = b % BLOCK.batches * entries.size * BLOCK.columns + c % BLOCK.columns
+        if TALLY.peaks:
+            start(table.peaks, None, False, FIRST.words)
+        if TALLY.planes:
+            start(table.sums, None, False, FIRST.words)
+        tl.debug_barrier()
+        report(check, _sweep_lanes(table, entries, b, c, origin, FIRST))
         if SECOND is not None:
-            _sweep_lanes(table, source, indices, extents, b, c, origin, RULE, TALLY, SECOND, BLOCK)
-        done = size * 0
-        while done < size:
+            _sweep_lanes(table, entries, b, c, origin, SECOND)
+        done = entries.size * 0
+        while done < entries.size:
             row = done + tl.arange(0, BLOCK.entries)[None, :, None]
-            mask = (b < extents.batch) & (row < size) & columns
-            state = read_state(table, origin + row * BLOCK.columns, source, b, c, mask, RULE, TALLY)
+            mask = (b < entries.extents.batch) & (row < entries.size) & columns
+            state = read_state(table, origin + row * BLOCK.columns, entries.source, b, c, mask, RULE, TALLY)
             finish(target, b, row, c, state, None, mask, RULE)
             done += BLOCK.entries
         tl.debug_barrier()  # the table is cleared next

@@ -24,16 +24,11 @@ from keyfold.backends.triton.keys import (
     source_for,
 )
 from keyfold.backends.triton.recipe import Buffer, Constant, Recipe, Slot
-from keyfold.backends.triton.sweeps import Sweep, finish_cells, tally_entries, tally_lanes
+from keyfold.backends.triton.sweeps import Entries, Sweep, finish_cells, tally_entries, tally_lanes
 from keyfold.backends.triton.tally import Table, Tally
-from keyfold.backends.triton.views import (
-    Block,
-    ceil_div,
-    cover,
-    power_of_two,
-)
+from keyfold.backends.triton.views import Block, Extents, ceil_div, cover, power_of_two
 from keyfold.backends.triton.words import Words
-from keyfold.dtypes import INT64, UINT8, DType
+from keyfold.dtypes import INT64, UINT8, UINT32, DType
 
 _WARPS = 16  # of a program with a table of its own
 _COPIES_BYTES = 64 * 1024  # up to which a private table is replicated
@@ -51,52 +46,42 @@ def _record_common(recipe: Recipe, chip: Chip, job: Job, rule: Rule, tally: Tall
     counts_into_out = tally.encoding == "ones" and job.out == dense(INT64, job.size)
     common = _record_cleared(recipe, job, tally, counts_into_out)
     warps = _WARPS if private else 1
-    extents, block, units = cover(
-        chip, job.batch, job.entries, job.width, _elements(chip, warps, 4 if private else 8)
-    )
-    own, shared_bytes = common, 0
+    _, block, units = _cover(chip, job, warps * (4 if private else 8))
+    first = Sweep(rule, tally, tally.peaks, tally.planes > 0, block, 0, measures=job.measures)
+    table, shared = common, 0
     if private:
         size = job.outputs * tally.cell_bytes
-        copies = min(chip.threads, power_of_two(_COPIES_BYTES // size + 1) // 2, 32) or 1
-        # A program should count several times as many terms as it clears and flushes words.
+        copies = min(_power_below(_COPIES_BYTES // size), 32)
         resident = chip.cores * (2 if 2 * size * copies < chip.table_bytes else 1)
+        # A program should have about as many terms as it has words to clear and flush, or more.
         units = min(units, resident, ceil_div(job.terms, size // 8 + 1))
-        own, shared_bytes = _own_table(recipe, chip, job, tally, job.outputs, copies, units)
-    check, bulk = check_for(job), _bulk(chip, job) if private else None
-    for sweep in _sweeps(chip, job, tally, warps * private):
-        args = own, common, source_for(job), indices_for(job), extents, job.size, check, rule, tally
-        recipe.launch(
-            tally_entries,
-            units,
-            *args,
-            sweep,
-            bulk,
-            block,
-            warps=warps,
-            check=check,
-            shared_bytes=shared_bytes,
-        )
+        table, shared = _own_table(recipe, chip, job, tally, job.outputs, copies, units)
+        first = _with_wide_loads(chip, job, first)
+    check, extent = check_for(job), Buffer(Slot.ARG, UINT32) if job.measures else None
+    for sweep in _split(first):
+        args = table, common, _entries(chip, job), check, extent, sweep
+        recipe.launch(tally_entries, units, *args, warps=warps, check=check, shared_bytes=shared)
         check = UNCHECKED
     if counts_into_out:
         return
     if job.in_place:
         recipe.await_check()
     extents, block, units = cover(chip, job.batch, job.size, job.width, chip.block // 4)
-    args = target_for(job, not job.in_place), common, source_for(job), extents, rule, tally, block
-    recipe.launch(finish_cells, units, *args)
+    target = target_for(job, not job.in_place)
+    recipe.launch(finish_cells, units, target, common, source_for(job), extents, rule, tally, block)
 
 
 def owned_block(chip: Chip, job: Job, tally: Tally) -> Block | None:
     """The lanes that one program takes, if the table of even one fits."""
-    most_lanes = chip.table_bytes // (job.size * tally.cell_bytes)
-    if not most_lanes:
+    lanes = chip.table_bytes // (job.size * tally.cell_bytes)
+    if not lanes:
         return None
-    most_lanes = power_of_two(most_lanes + 1) // 2
     if not chip.fits_tiles:  # rather more programs than idle cores
-        most_lanes = min(most_lanes, power_of_two(job.batch * job.width // chip.cores + 1) // 2 or 1)
-    room = _elements(chip, _WARPS)
-    _, block, _ = cover(chip, job.batch, job.entries, min(job.width, most_lanes, 32), room)
-    batches = min(block.batches, most_lanes // block.columns)
+        lanes = min(lanes, job.batch * job.width // chip.cores)
+    lanes = _power_below(lanes)
+    room = _elements(chip, 4 * _WARPS)
+    _, block, _ = cover(chip, job.batch, max(job.entries, job.size), min(job.width, lanes, 32), room)
+    batches = min(block.batches, lanes // block.columns)
     return Block(batches, block.entries * (1 if chip.fits_tiles else block.batches // batches), block.columns)
 
 
@@ -109,53 +94,44 @@ def record_owned(recipe: Recipe, chip: Chip, job: Job, rule: Rule, tally: Tally)
         check = UNCHECKED
     units = ceil_div(job.batch, block.batches) * ceil_div(job.width, block.columns)
     units = units if chip.has_shared else min(units, 2 * chip.cores)  # each has a table in the workspace
-    table, shared_bytes = _own_table(
-        recipe, chip, job, tally, block.batches * job.size * block.columns, 1, units
-    )
-    first, *second = _sweeps(chip, job, tally, _WARPS)
-    extents = cover(chip, job.batch, job.entries, job.width)[0]
-    args = (
-        target_for(job, not job.in_place),
-        table,
-        source_for(job),
-        indices_for(job),
-        extents,
-        job.size,
-        check,
-    )
-    sweeps = first, second[0] if second else None
-    recipe.launch(
-        tally_lanes,
-        units,
-        *args,
-        rule,
-        tally,
-        *sweeps,
-        block,
-        warps=_WARPS,
-        check=check,
-        shared_bytes=shared_bytes,
-    )
+    table, shared = _own_table(recipe, chip, job, tally, block.batches * job.size * block.columns, 1, units)
+    sweeps = _split(Sweep(rule, tally, tally.peaks, tally.planes > 0, block, _elements(chip, 2 * _WARPS)))
+    args = target_for(job, not job.in_place), table, _entries(chip, job), check, *[*sweeps, None][:2]
+    recipe.launch(tally_lanes, units, *args, warps=_WARPS, check=check, shared_bytes=shared)
 
 
-def _elements(chip: Chip, warps: int, each: int = 4) -> int:
-    """Of a tile in which a thread has `each`."""
-    return chip.block if chip.fits_tiles else each * warps * chip.threads
+def _power_below(limit: int) -> int:
+    """The greatest power of two that is at most `limit`, or else 1."""
+    return 1 << max(limit.bit_length() - 1, 0)
 
 
-def _bulk(chip: Chip, job: Job) -> Block:
+def _elements(chip: Chip, per_lane: int) -> int:
+    """Of a tile that has `per_lane` for each thread of one warp."""
+    return chip.block if chip.fits_tiles else per_lane * chip.threads
+
+
+def _cover(chip: Chip, job: Job, per_lane: int) -> tuple[Extents, Block, int]:
+    return cover(chip, job.batch, job.entries, job.width, _elements(chip, per_lane))
+
+
+def _entries(chip: Chip, job: Job) -> Entries:
+    return Entries(source_for(job), indices_for(job), _cover(chip, job, 1)[0], job.size, job.own_width > 1)
+
+
+def _with_wide_loads(chip: Chip, job: Job, sweep: Sweep) -> Sweep:
     """Plain counts have registers to spare, which they fill with loads in flight."""
-    index_bytes = power_of_two(sum(index.operand.dtype.itemsize for index in job.indices))
-    each = 4 if job.src else max(32 // index_bytes, 8)
-    return cover(chip, job.batch, job.entries, job.width, _elements(chip, _WARPS, each))[1]
+    itemsizes = [index.operand.dtype.itemsize for index in job.indices]
+    each = 4 if job.src else max(min(64 // power_of_two(sum(itemsizes)), 32 // len(itemsizes)), 4)
+    bulk = _cover(chip, job, _WARPS * _power_below(each))[1]
+    vector = min(chip.load_bytes // itemsizes[0], _power_below(each))
+    return replace(sweep, words=_elements(chip, 2 * _WARPS), vector=vector, bulk=bulk)
 
 
-def _sweeps(chip: Chip, job: Job, tally: Tally, warps: int) -> list[Sweep]:
-    vector = min(chip.load_bytes // job.indices[0].operand.dtype.itemsize, 4 if job.src else 16)
-    whole = Sweep(tally.peaks, tally.planes > 0, job.own_width > 1, vector, 2 * warps * chip.threads)
-    return (
-        [replace(whole, sums=False), replace(whole, peaks=False)] if tally.encoding == "scaled" else [whole]
-    )
+def _split(sweep: Sweep) -> list[Sweep]:
+    """Fixed point needs all peaks before any sum."""
+    if sweep.tally.encoding != "scaled":
+        return [sweep]
+    return [replace(sweep, sums=False), replace(sweep, peaks=False)]
 
 
 def _table(job: Job, cells: int, peaks: Words | None, sums: Words | None, narrow: bool) -> Table:

@@ -10,13 +10,12 @@ from keyfold.backends.triton.combine import (
     finish,
     lift,
     merge,
-    merge_last_axis,
     multiply,
     neutral,
     rule_for,
     target_for,
 )
-from keyfold.backends.triton.jit import kernel
+from keyfold.backends.triton.jit import device_function, kernel
 from keyfold.backends.triton.job import Job
 from keyfold.backends.triton.keys import (
     check_for,
@@ -59,7 +58,7 @@ def record_take(recipe: Recipe, chip: Chip, job: Job) -> None:
 
 
 def record_dots(recipe: Recipe, chip: Chip, job: Job) -> None:
-    """`job.src` is the left array and `job.weights` the right one; heads are batches, and `out` has no width."""
+    """`job.src` is the left array and `job.weights` the right one. Heads are batches; `out` has no width."""
     check, rule = check_for(job), rule_for(job, chip)
     pairs = job.entries * job.batch
     if not pairs:
@@ -91,7 +90,7 @@ def take_rows(out, src, indices, check, extents, BY_ELEMENT: tl.constexpr, BLOCK
 
 @kernel
 def dot_rows(target, source, indices, shape, check, RULE: tl.constexpr, TILE: tl.constexpr):
-    STRETCH: tl.constexpr = 64 * TILE.terms  # summed on its own, so that float32 stays accurate for long rows
+    depths = tl.arange(0, TILE.terms)[None, None, :]
     unit = first_unit()
     while unit < tiles(shape.pairs, TILE.runs):
         pair = unit * TILE.runs + tl.arange(0, TILE.runs)[:, None, None]
@@ -103,18 +102,30 @@ def dot_rows(target, source, indices, shape, check, RULE: tl.constexpr, TILE: tl
             right, inside, ignored = read_index(source.gather, head, j, j * 0, mask)
             kept &= inside & ~ignored
         total = neutral(mask, RULE)
-        done = unit * 0
-        while done < shape.depth:
-            stop = tl.minimum(done + STRETCH, shape.depth)
-            state = neutral(mask, RULE)
-            while done < stop:
-                d = tl.multiple_of(done, TILE.terms) + tl.arange(0, TILE.terms)[None, None, :]
+        step = unit * 0
+        while step < tiles(shape.depth, TILE.terms):
+            # Each stretch of steps is summed on its own, so that float32 stays accurate for long rows.
+            stop = tl.minimum(step + 64, tiles(shape.depth, TILE.terms))
+            state = neutral(mask & (depths >= 0), RULE)
+            while step < stop:
+                d = step * TILE.terms + depths
                 live = kept & (d < shape.depth)
                 x = as_term(load(source.src, head, left.to(tl.int64), d, live), RULE)
                 y = as_term(load(source.weights, head, right.to(tl.int64), d, live), RULE)
-                states = lift(multiply(x, y), d, live, RULE)
-                state = merge(state, merge_last_axis(states, TILE.halvings, RULE), RULE)
-                done += TILE.terms
-            total = merge(total, state, RULE)
+                state = merge(state, lift(multiply(x, y), d, live, RULE), RULE)
+                step += 1
+            total = merge(total, _sum_last_axis(state, TILE.halvings), RULE)
         finish(target, head, j, j * 0, total, kept.to(tl.int64), mask, RULE)
         unit += tl.num_programs(0)
+
+
+@device_function
+def _sum_last_axis(state, HALVINGS: tl.constexpr):
+    """By neighbours: `tl.sum` of more than two would follow the layout, and so the arrays' alignment."""
+    sums = ()
+    for part in tl.static_range(len(state)):
+        x = state[part]
+        for _ in tl.static_range(HALVINGS):
+            x = tl.sum(tl.reshape(x, (x.shape[0], 1, x.shape[2] // 2, 2)), 3)
+        sums += (x,)
+    return sums

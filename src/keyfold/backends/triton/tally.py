@@ -137,7 +137,7 @@ def write_sums(table, cell, copy, state, live, TALLY: tl.constexpr):
         mantissa <<= (field - 1) % _WINDOW
         window = tl.where(code != 0, _WINDOWS, (field - 1) // _WINDOW)
         value = tl.where(code != 0, code, tl.where(x < 0, -mantissa, mantissa))
-        update(table.sums, window * plane + cell, copy, value, live & (x != 0) | (code != 0), True)
+        update(table.sums, window * plane + cell, copy, value, live & (x != 0), True)
     elif TALLY.encoding == "scaled":
         field, mantissa, code = _split_float(x)
         peak = read(table.peaks, own_copy(table.peaks, cell, copy), live).to(tl.int32)

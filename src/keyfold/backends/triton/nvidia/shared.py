@@ -11,7 +11,8 @@ import triton.language as tl
 from keyfold.backends.triton.jit import device_function
 
 _END = tl.constexpr(
-    "{ .reg .b32 size; mov.u32 size, %dynamic_smem_size; mov.u32 $0, global_smem; add.u32 $0, $0, size; }"
+    "{ .extern .shared .align 16 .b8 keyfold_shared[]; .reg .b32 size; mov.u32 size, %dynamic_smem_size; "
+    "mov.u32 $0, keyfold_shared; add.u32 $0, $0, size; }"
 )
 _ADD32 = tl.constexpr("{ .reg .pred on; setp.ne.b32 on, $3, 0; @on red.shared.add.u32 [$1], $2; }")
 # The 64-bit instruction is a compare-and-swap loop, which a hot bin would spin on. Two halves add natively,
@@ -31,7 +32,7 @@ _GET64 = tl.constexpr("{ .reg .pred on; setp.ne.b32 on, $3, 0; mov.b64 $0, $2; @
 
 @device_function
 def _access(NARROW: tl.constexpr, WIDE: tl.constexpr, from_end, slot, value, mask):
-    """One instruction on words of `value`'s type, in the table that starts `from_end` bytes before the end."""
+    """One instruction on words of `value`'s type, in the table at `from_end` bytes before the end."""
     start = tl.inline_asm_elementwise(_END, "=r", [], tl.int32, is_pure=True, pack=1) - from_end.to(tl.int32)
     at = start + slot.to(tl.int32) * (value.dtype.primitive_bitwidth // 8)
     # `=&`: the result is written before the address is read, so they must not share a register.
