@@ -22,6 +22,8 @@ _FROM_NATIVE = {native: dtype for dtype, native in NATIVE.items()}
 
 def adopt(value: Any, name: str, like: Tensor) -> Tensor:
     if not isinstance(value, Tensor):
+        if torch.compiler.is_dynamo_compiling():
+            return _from_traced(value, like)
         return _from_host(ndarrays.adopt(value, name)).to(like.device)
     if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
@@ -36,6 +38,14 @@ def adopt(value: Any, name: str, like: Tensor) -> Tensor:
 
 def _hides_its_storage(tensor: Tensor) -> bool:
     return not is_symbolic(tensor) and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _from_traced(value: Any, like: Tensor) -> Tensor:
+    """Dynamo cannot follow `_from_host`. Python's floats keep their precision here too."""
+    tensor = torch.as_tensor(value, device=like.device)
+    if isinstance(value, np.ndarray) or not dtype_of(tensor).inexact:
+        return tensor
+    return torch.as_tensor(value, dtype=torch.promote_types(tensor.dtype, torch.float64), device=like.device)
 
 
 def _from_host(array: np.ndarray) -> Tensor:

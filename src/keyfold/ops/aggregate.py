@@ -1,11 +1,12 @@
 """Reduction by key into a new array, its inverse, and softmax, which is made of the two."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from keyfold.arrays import Array, Library
+from keyfold.arrays import Array, Library, ndarrays
 from keyfold.dtypes import FLOAT32, DType, keeps_kind
 from keyfold.groups import Groups
 from keyfold.lazy import any_lazy, lazy_library
@@ -128,7 +129,7 @@ def softmax(
     if size is None:
         keys = with_default_size(lib, keys, index)
     wide = FLOAT32 if dtype.itemsize < 4 else dtype
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore") if lib is ndarrays else nullcontext():
         out = _softmax(lib, lib.cast(src, wide), keys, dim, log)
     return lib.cast(out, dtype)
 

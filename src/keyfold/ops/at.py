@@ -118,7 +118,9 @@ def _line_up(lib: Library, src: Array, shape: tuple[int, ...], row: tuple[int, .
 
 def _at_joint(lib: Library, view: Array, keys: list[Index], src: Array, reduce: str) -> None:
     count, strides = len(keys), lib.layout(view)[2]
-    order = sorted(range(count), key=lambda axis: -abs(strides[axis]))
+    # Outermost first. A compiler can compare symbolic strides, but cannot sort by them.
+    outside = [[each for each in strides[:count] if abs(each) > abs(stride)] for stride in strides]
+    order = sorted(range(count), key=lambda axis: len(outside[axis]))
     view, keys = lib.permute(view, [*order, *range(count, view.ndim)]), [keys[axis] for axis in order]
     sizes, row = view.shape[:count], view.shape[count:]
     size = math.prod(sizes)
@@ -133,7 +135,7 @@ def _at_joint(lib: Library, view: Array, keys: list[Index], src: Array, reduce: 
     if all(outer[0] == inner[0] * inner[1] for outer, inner in itertools.pairwise(steps)):
         reduce_into(view.reshape(size, *row), flat_keys)  # the axes merge, so this is a view
         return
-    traced = lib.is_traced([view, src])
+    traced = lib.is_traced([lib.detach(view), lib.detach(src)])  # gradients alone do not count
     if traced or size <= _COPY_RATIO * src.shape[0] or not lib.may_wait(view, keys[0].invalid):
         view[...] = reduce_into(lib.copy(view).reshape(size, *row), flat_keys).reshape(view.shape)
         return
