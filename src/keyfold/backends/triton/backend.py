@@ -115,7 +115,7 @@ def dots(lib: Library, problem: Dots, out: Array) -> None:
         left,
         (_spec(lib.layout(values), _rules(index)),),
         _waits(lib, out, index, gather),
-        gather=gather and _spec(lib.layout(rows), _rules(gather)),
+        gather=_spec(lib.layout(rows), _rules(gather)) if gather else None,
         weights=right,
     )
     _solve(plans.plan_dots, job, out, problem.left, None, problem.right, None, rows, None, None, values)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import triton
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +39,8 @@ class Chip:
 
 
 def _table_bytes(shared_bytes: int) -> int:
-    """Triton's own layout changes have been seen to take 16 KB, and tables are rounded up to 4 KB."""
-    return (shared_bytes - 26 * 1024) // 4096 * 4096 - 32
+    """Triton's layout changes have been seen to take 16 KB, and tables are padded and rounded up to 4 KB."""
+    return (shared_bytes - 26 * 1024) // 4096 * 4096 - 256
 
 
 H100 = Chip("H100", cores=132, maps_host_memory=True, table_bytes=_table_bytes(227 * 1024), has_shared=True)
@@ -83,5 +84,6 @@ def _detect(device: torch.device) -> Chip:
     facts = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return replace(MI300, name=facts.name, cores=facts.multi_processor_count, threads=facts.warp_size)
-    table_bytes = _table_bytes(facts.shared_memory_per_block_optin)
+    limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    table_bytes = _table_bytes(limits["max_shared_mem"])
     return replace(H100, name=facts.name, cores=facts.multi_processor_count, table_bytes=table_bytes)

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A few entries in each lane: no sort, no workspace, and nothing touched but what is hit.
 
 The first entry with a key gathers all that have it, and writes their output.

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """Reading and checking indices, and the terms that they select."""
 
 from typing import Any, NamedTuple
@@ -171,7 +172,7 @@ def read_states(source, b, j, c, live, wanted, RULE: tl.constexpr):
     row = j
     if source.gather is not None:
         row, inside, ignored = read_index(source.gather, j * 0, j, j * 0, live)
-        row = row.to(tl.int64)
+        row = tl.where(inside, row, 0).to(tl.int64)  # Ascend's compiler loads whatever a mask of data says
         live &= inside & ~ignored
     if source.row_weights:
         weight = load(source.weights, b, j, j * 0, live)

@@ -9,20 +9,21 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource
 from triton.runtime import interpreter
 
-from keyfold.arrays import tensors
+from keyfold.arrays import Array, tensors
 from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.flag import flag_for
 from keyfold.backends.triton.jit import INTERPRETING, element_type
+from keyfold.backends.triton.nvidia.binary import reserve_shared
 from keyfold.backends.triton.recipe import Buffer, Constant, Launch, LibraryCall, Multiple, Recipe, Slot
 
 Addresses = Sequence[int]
 Runner = Callable[[Addresses], None]
 
 
-def run(recipe: Recipe, chip: Chip, device: torch.device, *arrays: torch.Tensor | None) -> None:
+def run(recipe: Recipe, chip: Chip, device: torch.device, *arrays: Array) -> None:
     """Run the steps on the current stream of `device`. The arrays are those from `Slot.OUT` onwards."""
     if device.type != "cpu" and device.index != torch.accelerator.current_device_index():
         with torch.accelerator.device_index(device.index):
@@ -30,7 +31,7 @@ def run(recipe: Recipe, chip: Chip, device: torch.device, *arrays: torch.Tensor 
     # The allocator hands a freed workspace only to later work on this stream, so nothing need keep it alive.
     workspace = torch.empty(recipe.workspace, dtype=torch.uint8, device=device) if recipe.workspace else None
     flag = flag_for(chip, device) if recipe.checked_after else None
-    slots = (workspace, flag and flag.word, *arrays)
+    slots = (workspace, None if flag is None else flag.word, *arrays)
     addresses = [0 if array is None else array.data_ptr() for array in slots]
     variant = device.index, not any(address & 15 for address in addresses)
 
@@ -125,7 +126,7 @@ def options(step: Launch) -> dict[str, Any]:
         "enable_fp_fusion": False,
         "debug": step.asserts,
         "sanitize_overflow": False,
-    }
+    } | ({"maxnreg": step.registers} if step.registers else {})
 
 
 _binaries: dict[Any, Any] = {}
@@ -133,12 +134,12 @@ _binaries: dict[Any, Any] = {}
 
 def _compiled(step: Launch, device: int | None, aligned: bool) -> Runner:
     specialised = specialise(step, aligned)
-    key = device, specialised, step.warps, step.shared_bytes
+    key = device, specialised, step.warps, step.registers, step.shared_bytes
     binary = _binaries.get(key)
     if binary is None:
         binary = triton.compile(source(*specialised), options=options(step))
         if step.shared_bytes:
-            _reserve_shared(binary, step.shared_bytes)
+            reserve_shared(binary, step.shared_bytes)
         binary._init_handles()
         _binaries[key] = binary
     start, function, metadata, programs = binary.run, binary.function, binary.packed_metadata, step.programs
@@ -147,12 +148,6 @@ def _compiled(step: Launch, device: int | None, aligned: bool) -> Runner:
     return lambda addresses: start(
         programs, 1, 1, current_stream(device), function, metadata, None, None, None, *bind(addresses)
     )
-
-
-def _reserve_shared(binary: Any, extra: int) -> None:
-    """Ask for more shared memory than the compiler planned; the kernel finds it at the end."""
-    binary.metadata = binary.metadata._replace(shared=-(-binary.metadata.shared // 16) * 16 + extra)
-    binary.packed_metadata = make_backend(binary.metadata.target).pack_metadata(binary.metadata)
 
 
 def _binder(args: tuple[Any, ...]) -> Callable[[Addresses], tuple[Any, ...]]:

@@ -73,9 +73,10 @@ class Launch:
     kernel: Any
     programs: int
     args: tuple[Any, ...]
-    warps: int
     asserts: bool  # it has a device-side assertion
-    shared_bytes: int  # on-chip memory beyond what Triton allots
+    warps: int = 4
+    shared_bytes: int = 0  # on-chip memory beyond what Triton allots
+    registers: int = 0  # the most for a thread, if there is a limit
     runners: dict[Any, Callable[..., None]] = field(default_factory=dict)  # kept by `launch`
 
     def __str__(self) -> str:
@@ -106,14 +107,12 @@ class Recipe:
         self.workspace += -(-max(length * dtype.itemsize, 1) // _ALIGNMENT) * _ALIGNMENT
         return buffer
 
-    def launch(
-        self, kernel: Any, units: int, *args: Any, warps: int = 4, check: Any = None, shared_bytes: int = 0
-    ) -> None:
+    def launch(self, kernel: Any, units: int, *args: Any, check: Any = None, **resources: Any) -> None:
         """Add a launch, unless it has no work. `check` is the `Check` among `args`, if there is one."""
         if not units:
             return
         asserts = check is not None and check.asserts
-        self.steps.append(Launch(kernel, min(units, self.most_programs), args, warps, asserts, shared_bytes))
+        self.steps.append(Launch(kernel, min(units, self.most_programs), args, asserts, **resources))
         if check is not None and check.flag is not None:
             self.checked_after = len(self.steps)
 

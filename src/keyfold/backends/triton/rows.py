@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """Folds runs into outputs, with no atomics: each output is written once, by the program that owns its run.
 
 A run's length, written in base `piece`, says how it is folded. Each whole `piece` terms from its start make a
@@ -81,7 +82,7 @@ def tile_for(job: Job, chip: Chip, rule: Rule, runs: int, most_terms: int) -> Ti
         state_bytes = power_of_two(sum(dtype.itemsize for dtype in by_column))
         # The states of all unrolled terms must fit in registers.
         vector = max(min(chip.load_bytes // job.src.column, 2 * chip.load_bytes // state_bytes), 1)
-    room = chip.threads * min(vector, width & -width)
+    room = chip.threads * (vector if width > chip.threads else min(vector, width & -width))
     columns = min(power_of_two(width), room)
     rows = min(room // columns, power_of_two(runs)) if chip.fits_tiles else room // columns
     terms = min(chip.terms, most_terms, power_of_two(job.entries) if chip.fits_tiles else most_terms)
@@ -114,7 +115,7 @@ def record_fold(recipe: Recipe, chip: Chip, job: Job, rule: Rule, runs: Runs) ->
     units = job.entries if searches else job.lanes * runs.slots
     source, lanes = source_for(job), lanes_for(job)
     only_last = rule.kind == "last" and not rule.counts
-    levels = []
+    levels: list[int] = []
     while not only_last and chip.piece ** (len(levels) + 1) <= job.entries:
         levels.append(job.lanes * job.entries // chip.piece ** (len(levels) + 1))
     # Kept even when empty, so that short and long indices share their compiled kernels.

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Turns indices into runs: the entries of each output, side by side and in their own order.
 
 Each lane (each 1-D index of the problem) has `slots` runs. Run `r` is the positions from `offsets[r]` up to
@@ -65,7 +66,7 @@ def key_type(greatest: int) -> tuple[DType, int]:
 
 def given_runs(job: Job) -> Runs:
     assert job.groups is not None
-    order = job.groups.order and Buffer(Slot.ORDER, job.groups.order)
+    order = Buffer(Slot.ORDER, job.groups.order) if job.groups.order else None
     offsets = Buffer(Slot.OFFSETS, INT64)
     return Runs(offsets, order, Constant(1), job.size, job.entries, job.size, job.groups.count)
 
@@ -93,8 +94,9 @@ def record_sort(recipe: Recipe, chip: Chip, job: Job, offsets: Buffer | None = N
     dtype, bias = key_type(dropped)
     total = job.lanes * job.entries
     keys, in_order, order = (recipe.scratch(each, total) for each in (dtype, dtype, INT64))
-    by_lane = job.own_width * job.entries if job.own_batch > 1 else 0, 1, job.entries * (job.own_width > 1)
-    store = KeyStore(View(keys, *map(extent, by_lane), False), dropped, Constant(bias))  # type: ignore[call-arg]
+    batch = job.own_width * job.entries if job.own_batch > 1 else 0
+    column = job.entries if job.own_width > 1 else 0
+    store = KeyStore(View(keys, extent(batch), Constant(1), extent(column), False), dropped, Constant(bias))
     record_keys(recipe, chip, job, check_for(job), store)
     if total:
         recipe.call(sort_keys, keys, in_order, order, job.lanes, chip.longest_sort)

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The kernels that fill tables and read them back. `tables` says how they are put together."""
 
 from dataclasses import dataclass
@@ -39,26 +40,28 @@ class Sweep:
 
 
 @device_function
-def _tally_tile(table, entries, b, j, c, rows, origin, step, SWEEP: tl.constexpr):
-    """Write the terms of a tile into the cells `origin + key * step`, and give which entries are bad."""
-    RULE: tl.constexpr = SWEEP.rule
-    TALLY: tl.constexpr = SWEEP.tally
+def _read_keys(entries, b, j, c, rows):
     columns = c < entries.extents.width
     if entries.by_element:
         key, kept, bad = read_key(entries.indices, entries.source.gather, b, j, c, rows & columns)
     else:
         key, kept, bad = read_key(entries.indices, entries.source.gather, b, j, j * 0, rows)
-    INDEX: tl.constexpr = tl.int32 if table.narrow else tl.int64
-    cell = origin.to(INDEX) + key.to(INDEX) * step.to(INDEX)
+    return key, kept & columns, bad & columns
+
+
+@device_function
+def _tally_tile(table, entries, b, j, c, rows, cell, kept, SWEEP: tl.constexpr):
+    RULE: tl.constexpr = SWEEP.rule
+    TALLY: tl.constexpr = SWEEP.tally
+    cell = cell.to(tl.int32 if table.narrow else tl.int64)
     copy = tl.arange(0, j.shape[1])[None, :, None] // SWEEP.vector  # the thread, as loads are laid out
     # Terms are loaded whatever their key is, so that they need not wait for it.
-    state = read_states(entries.source, b, j, c, rows, columns, RULE)
-    live = kept & columns & (state[-1] != 0)
+    state = read_states(entries.source, b, j, c, rows, c < entries.extents.width, RULE)
+    live = kept & (state[-1] != 0)
     if SWEEP.peaks:
         write_peaks(table, cell, copy, state, live, RULE, TALLY)
     if SWEEP.sums:
         write_sums(table, cell, copy, state, live, TALLY)
-    return bad & columns
 
 
 @device_function
@@ -85,10 +88,11 @@ def _sweep_tiles(table, entries, begin, stop, WHOLE: tl.constexpr, SWEEP: tl.con
         b, j, c, _, _ = locate(unit, entries.extents, BLOCK)
         j += begin
         rows = (b < entries.extents.batch) & (tl.full(j.shape, 1, tl.int1) if WHOLE else j < stop)
-        bad = _tally_tile(table, entries, b, j, c, rows, b * entries.size * step + c, step, SWEEP)
+        key, kept, bad = _read_keys(entries, b, j, c, rows)
         seen = _extent(entries.indices[0], b, j, rows) if SWEEP.measures else bad.to(tl.uint32)
         # A thread keeps one word for each of its loads. Merging those here would take a barrier.
         found = tl.maximum(found, tl.max(tl.reshape(seen, (LOADS, VECTOR)), 1))
+        _tally_tile(table, entries, b, j, c, rows, b * entries.size * step + c + key * step, kept, SWEEP)
         unit += tl.num_programs(0)
     return tl.max(found)
 
@@ -137,11 +141,12 @@ def _sweep_lanes(table, entries, b, c, origin, SWEEP: tl.constexpr):
     BLOCK: tl.constexpr = SWEEP.block
     faults = tl.full((BLOCK.batches, BLOCK.entries, BLOCK.columns), 0, tl.int1)
     done = entries.size * 0
-    step = done + BLOCK.columns
     while done < entries.extents.entries:
         j = done + tl.arange(0, BLOCK.entries)[None, :, None]
         rows = (b < entries.extents.batch) & (j < entries.extents.entries)
-        faults |= _tally_tile(table, entries, b, j, c, rows, origin, step, SWEEP)
+        key, kept, bad = _read_keys(entries, b, j, c, rows)
+        _tally_tile(table, entries, b, j, c, rows, origin + key * BLOCK.columns, kept, SWEEP)
+        faults |= bad
         done += BLOCK.entries
     tl.debug_barrier()
     return faults

@@ -23,6 +23,7 @@ from keyfold.backends.triton.keys import (
     record_keys,
     source_for,
 )
+from keyfold.backends.triton.nvidia.shared import SPARE_BYTES
 from keyfold.backends.triton.recipe import Buffer, Constant, Recipe, Slot
 from keyfold.backends.triton.sweeps import Entries, Sweep, finish_cells, tally_entries, tally_lanes
 from keyfold.backends.triton.tally import Table, Tally
@@ -48,7 +49,7 @@ def _record_common(recipe: Recipe, chip: Chip, job: Job, rule: Rule, tally: Tall
     warps = _WARPS if private else 1
     _, block, units = _cover(chip, job, warps * (4 if private else 8))
     first = Sweep(rule, tally, tally.peaks, tally.planes > 0, block, 0, measures=job.measures)
-    table, shared = common, 0
+    table, resources = common, {}
     if private:
         size = job.outputs * tally.cell_bytes
         copies = min(_power_below(_COPIES_BYTES // size), 32)
@@ -56,11 +57,14 @@ def _record_common(recipe: Recipe, chip: Chip, job: Job, rule: Rule, tally: Tall
         # A program should have about as many terms as it has words to clear and flush, or more.
         units = min(units, resident, ceil_div(job.terms, size // 8 + 1))
         table, shared = _own_table(recipe, chip, job, tally, job.outputs, copies, units)
+        # Counts are bound by memory, which takes two programs on a core to keep busy.
+        # Left without a limit, the assembler picks a lower one of its own, and spills.
+        resources = {"shared_bytes": shared, "registers": (128 if job.src else 64) if shared else 0}
         first = _with_wide_loads(chip, job, first)
     check, extent = check_for(job), Buffer(Slot.ARG, UINT32) if job.measures else None
     for sweep in _split(first):
         args = table, common, _entries(chip, job), check, extent, sweep
-        recipe.launch(tally_entries, units, *args, warps=warps, check=check, shared_bytes=shared)
+        recipe.launch(tally_entries, units, *args, check=check, warps=warps, **resources)
         check = UNCHECKED
     if counts_into_out:
         return
@@ -149,12 +153,14 @@ def _record_cleared(recipe: Recipe, job: Job, tally: Tally, into_out: bool) -> T
         return Words(buffer, Constant(0), length, tl.constexpr(1), element_type(buffer.dtype), True, False)
 
     start = recipe.workspace
+    sums: Words | None
     if into_out:
         whole = Buffer(Slot.OUT, INT64)
         peaks, sums = None, common(whole, job.outputs)
     else:
         peaks, sums = (
-            dtype and common(recipe.scratch(dtype, n), n) for dtype, n in _lengths(tally, job.outputs)
+            common(recipe.scratch(dtype, n), n) if dtype else None
+            for dtype, n in _lengths(tally, job.outputs)
         )
         whole = Buffer(Slot.WORKSPACE, UINT8, start, recipe.workspace - start)
     recipe.call(torch.Tensor.zero_, whole)
@@ -165,7 +171,8 @@ def _own_table(
     recipe: Recipe, chip: Chip, job: Job, tally: Tally, cells: int, copies: int, programs: int
 ) -> tuple[Table, int]:
     """The table of one program, and the shared memory that it takes."""
-    parts, used = [], 0
+    parts: list[Words | None] = []
+    used = SPARE_BYTES
     for dtype, length in _lengths(tally, cells):
         if dtype is None:
             parts.append(None)

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """The problems that read by an index: rows, and dot products of rows."""
 
 from typing import NamedTuple
@@ -81,7 +82,7 @@ def take_rows(out, src, indices, check, extents, BY_ELEMENT: tl.constexpr, BLOCK
         else:
             row, kept, bad = read_key(indices, None, b, j, j * 0, rows)
         report(check, bad)
-        found, value = load(src, b, row.to(tl.int64), c, kept & columns), ()
+        found, value = load(src, b, tl.where(kept, row, 0).to(tl.int64), c, kept & columns), ()
         for part in tl.static_range(len(found)):
             value += (tl.where(kept, found[part], from_bits(unit * 0, found[part].dtype)),)
         store(out, b, j, c, value, rows & columns)

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """Reductions as integer atomics: how terms are written into a table, and read back as states.
 
 A table has a cell for each output, with up to one `peak` word (an unsigned maximum) and several planes of
@@ -29,7 +30,7 @@ from keyfold.backends.triton.words import Words, own_copy, read, update
 from keyfold.dtypes import FLOAT32, INT32, INT64, UINT32, UINT64, DType
 
 # Choices that fix the bits assume this much memory on chip, whatever the chip has.
-NOMINAL_BYTES = 200 * 1024
+NOMINAL_BYTES = 199 * 1024
 
 _WINDOW = tl.constexpr(12)  # exponents in a plane; a shifted mantissa then leaves room for 2**28 terms
 _WINDOW_RATIO = tl.constexpr(1 << _WINDOW.value)

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """Arrays as kernels see them, the conversions between their types, and the tiles that cover them.
 
 A value is a tuple of tensors: the real part, and for complex numbers the imaginary part.

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Arrays of integers that many threads update at once, wherever they are kept.
 
 Integer sums and maxima do not depend on their order, so these are the only atomics in keyfold.
@@ -79,6 +80,8 @@ def read(words, slot, mask):
 @device_function
 def start(words, common, COPIES_COMMON: tl.constexpr, BLOCK: tl.constexpr):
     """Set a program's own words to the common ones, or else to 0."""
+    if words.on_chip:
+        shared.declare(BLOCK)
     done = 0
     while done < words.length * words.copies:
         slot = done + tl.arange(0, BLOCK)

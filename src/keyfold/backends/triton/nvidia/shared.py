@@ -1,20 +1,28 @@
+# mypy: allow-untyped-defs
 """Tables in a block's shared memory, which Triton's language does not reach. `words` has the portable twin.
 
 The launch asks for more dynamic shared memory than Triton's own use takes, and tables lie at its end.
 
 Unlike `tl.atomic_add`, inline PTX runs in every thread that holds a copy of an element. So a tile given to
-`add` must have at least as many elements as the block has threads.
+`add` must have at least as many elements as the block has threads; `binary` makes sure that none is copied.
 """
 
 import triton.language as tl
 
 from keyfold.backends.triton.jit import device_function
 
-_END = tl.constexpr(
-    "{ .extern .shared .align 16 .b8 keyfold_shared[]; .reg .b32 size; mov.u32 size, %dynamic_smem_size; "
-    "mov.u32 $0, keyfold_shared; add.u32 $0, $0, size; }"
+SPARE_BYTES = 128  # the very end holds a word for each lane of a warp, which nothing reads
+
+_FIND_END = (
+    ".reg .b32 size, end; mov.u32 size, %dynamic_smem_size; mov.u32 end, global_smem; add.u32 end, end, size;"
 )
-_ADD32 = tl.constexpr("{ .reg .pred on; setp.ne.b32 on, $3, 0; @on red.shared.add.u32 [$1], $2; }")
+_END = tl.constexpr(f"{{ {_FIND_END} mov.u32 $0, end; }}")
+# A predicated atomic becomes a branch, which would double the cost of counting bytes. So what is masked
+# goes to a spare word instead.
+_ADD32 = tl.constexpr(
+    f"{{ {_FIND_END} .reg .pred on; .reg .b32 at; mov.u32 at, %laneid; mad.lo.s32 at, at, 4, -{SPARE_BYTES}; "
+    "add.u32 at, at, end; setp.ne.b32 on, $3, 0; selp.b32 at, $1, at, on; red.shared.add.u32 [at], $2; }"
+)
 # The 64-bit instruction is a compare-and-swap loop, which a hot bin would spin on. Two halves add natively,
 # and whichever thread makes the low half wrap adds the carry.
 _ADD64 = tl.constexpr(
@@ -45,6 +53,12 @@ def _access(NARROW: tl.constexpr, WIDE: tl.constexpr, from_end, slot, value, mas
             WIDE, "=&l,r,l,r", [at, value, mask.to(tl.int32)], value.dtype, False, 1
         )
     return result
+
+
+@device_function
+def declare(BLOCK: tl.constexpr):
+    """Triton drops the name `global_smem` unless it uses that memory itself, as it does to reduce a block."""
+    tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.max(tl.arange(0, BLOCK))], tl.int32, False, 1)
 
 
 @device_function
