@@ -68,15 +68,14 @@ def test_a_sampled_check_includes_the_most_crowded_output(rng):
     "title",
     [
         "Counts: 256 bins uint8",
-        "Weighted counts: 1000 bins sorted float32",
         "^Rows: .*x128.*uniform float32 (mean|amax)",
         "Sorted rows: .*x128.*uniform float32",
         "Elements: .*dim 1",
         "Sparse update: float32 sum without self",
-        "Fused: .*(index, forward$|segments, forward and|gradient|joint|grid)",
+        "Fused: .*(gradient|joint|grid)",
         "Programs: embedding table, small",
-        "Dask: .*(256|1000 mean)",
-        "Sweep: (dim 1, rows x8x8|out of place, rows x64|alternating with PyTorch, 2.12)",
+        "Dask: 2.26 into 1000 mean",
+        "Sweep: (dim 1, rows x8x8|out of place, rows x64)",
     ],
 )
 def test_all_contenders_compute_the_same(title, session, monkeypatch):

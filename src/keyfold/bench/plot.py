@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from keyfold.bench.report import Report, times
 
 _WIN, _LOSS = "#2a6fb0", "#d1495b"
-_TICKS = (0.01, 0.1, 0.5, 1, 2, 3, 5, 10, 30, 100, 1000, 10_000, 100_000)
+_TICKS = (0.01, 0.1, 0.3, 1, 2, 3, 5, 10, 30, 100, 1000, 10_000, 100_000)
 
 
 def save(report: Report, path: Path) -> None:
@@ -22,8 +22,9 @@ def save(report: Report, path: Path) -> None:
         axes.scatter(ratios, heights, s=18, c=np.where(ratios < 1, _LOSS, _WIN), alpha=0.75, linewidths=0)
         axes.vlines(summaries[name]["ratio"], row - 0.38, row + 0.38, color="black", linewidth=2)
     axes.axvline(1, color="gray", linewidth=1)
-    axes.set_xscale("symlog", linthresh=1e-3)
-    low, high = axes.get_xlim()
+    axes.set_xscale("log")
+    shown = [ratio for result in report.results if (ratio := result.ratio())]
+    low, high = axes.set_xlim(min([1, *shown]) / 1.3, max([3, *shown]) * 1.3)
     ticks = [tick for tick in _TICKS if low <= tick <= high]
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
     axes.set_yticks(range(len(names)), [f"{name}   {times(summaries[name]['ratio'])}" for name in names])

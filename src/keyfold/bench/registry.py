@@ -140,7 +140,7 @@ def _fused(s: Settings) -> Cases:
 
 
 def _programs(s: Settings) -> Cases:
-    graphs = {"large": (s.entries(2**20), s.scaled(2**16)), "small": (s.moved(10556), s.moved(2708))}
+    graphs = {"large": (s.entries(2**19), s.scaled(2**15)), "small": (s.moved(10556), s.moved(2708))}
     for (kind, sizes), layer in itertools.product(graphs.items(), ("GCN", "GAT", "SAGE")):
         yield f"{layer}, {kind} graph", GraphNetwork(*sizes, s.moved(64), layer)
     yield "embedding table, large", EmbeddingTable(s.entries(2**17), s.scaled(50257), s.moved(256))

@@ -94,6 +94,14 @@ class Messages(Workload):
         return call
 
 
+def _eager(w: Messages, a: Operands, reduce: Callable[[Any, Any], Any]) -> Call | None:
+    """Groups are of no use to it, so it runs beside them only in the case that has no plain twin."""
+    if w.route != "index" and "weights" not in w.gradients:
+        return None
+    gather, zeros_like = a.gather, a.xp.zeros_like
+    return w.with_backward(a, lambda src, weights: reduce(zeros_like(src), _messages(src, gather, weights)))
+
+
 def _messages(src: Any, gather: Any, weights: Any) -> Any:
     rows = src.index_select(0, gather)
     return rows * weights[:, None] if weights.requires_grad else rows.mul_(weights[:, None])
@@ -101,18 +109,15 @@ def _messages(src: Any, gather: Any, weights: Any) -> Any:
 
 @peer(Messages, "gather, index_add_", "torch", group="eager", modes=True)
 def _eager_index_add(w: Messages, a: Operands) -> Call | None:
-    index, gather, zeros_like = a.index, a.gather, a.xp.zeros_like
-    return w.with_backward(
-        a, lambda src, weights: zeros_like(src).index_add_(0, index, _messages(src, gather, weights))
-    )
+    index = a.index
+    return _eager(w, a, lambda out, messages: out.index_add_(0, index, messages))
 
 
-@peer(Messages, "gather, scatter_add_", "torch", group="eager", modes=True)
+@peer(Messages, "gather, scatter_add_", "torch", group="eager", modes=True, devices=("cuda", "npu"))
 def _eager_scatter_add(w: Messages, a: Operands) -> Call | None:
-    index, gather, zeros_like = a.index[:, None].expand(-1, w.width), a.gather, a.xp.zeros_like
-    return w.with_backward(
-        a, lambda src, weights: zeros_like(src).scatter_add_(0, index, _messages(src, gather, weights))
-    )
+    """On the CPU, `index_add_` runs this same kernel."""
+    index = a.index[:, None].expand(-1, w.width)
+    return _eager(w, a, lambda out, messages: out.scatter_add_(0, index, messages))
 
 
 Product = Callable[[Any, Any], Any]  # of a matrix's values and dense rows
