@@ -61,20 +61,14 @@ class Library(Hashable, Protocol):
     def mark_written(self, array: Array) -> None: ...
 
 
-_LIBRARIES: dict[type, Library] = {np.ndarray: ndarrays}
-
-
 def library(value: Any) -> Library:
     """The library of an array. Lists and scalars belong to NumPy."""
-    known = _LIBRARIES.get(type(value))
-    if known is not None:
-        return known
-    if not is_tensor(value):
+    # Nothing is remembered here: Dynamo would guard on it, and compile each function twice.
+    if type(value) is np.ndarray or not is_tensor(value):
         return ndarrays
-    from keyfold.arrays import tensors
+    import keyfold.arrays.tensors
 
-    _LIBRARIES[type(value)] = tensors
-    return tensors
+    return keyfold.arrays.tensors
 
 
 def is_tensor(value: Any) -> bool:
