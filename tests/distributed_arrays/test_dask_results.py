@@ -97,6 +97,7 @@ def test_operands_may_be_in_memory_or_chunked_otherwise(rng):
     for operands in [(lazy(src), lazy(index, 60)), (src, lazy(index)), (lazy(src), kf.group(index, SIZE))]:
         reference.check(kf.aggregate(*operands, size=SIZE).compute(), expected)
     check(kf.aggregate, 2.5, index, size=SIZE)
+    assert kf.bincount(kf.segments([0, 1, 3]), lazy(np.arange(4.0)), length=2).compute().tolist() == [0, 3]
 
 
 def test_counts(rng):

@@ -53,7 +53,7 @@ def bincount(
     least = read_length(minlength, "minlength")
     sizes = _fixed_sizes(len(values), joint, length, like if out is not None else None, least)
 
-    entries = weights.shape[0] if is_array(weights) and weights.ndim == 1 else None
+    entries = weights.shape[0] if getattr(weights, "ndim", 0) == 1 else None
     if isinstance(weights, list | tuple):
         entries = len(weights)
     inputs = []
