@@ -2,12 +2,13 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from keyfold.arrays import Array, Library
 from keyfold.backends import announce, forced_strategy
 from keyfold.backends.cpu.indexing import bounds
-from keyfold.backends.cpu.launch import Rules, operand_of, prefer_huge_pages
+from keyfold.backends.cpu.launch import Rules, operand_of, prefer_huge_pages, rules_of
 from keyfold.backends.cpu.plan import Request, plan_reduction
 from keyfold.backends.cpu.reduction import Spec
 from keyfold.backends.cpu.streaming import Stream
@@ -15,7 +16,7 @@ from keyfold.backends.cpu.threads import get_num_threads
 from keyfold.dtypes import INT64, UINT32, DType
 from keyfold.faults import BadData
 from keyfold.form import Form, Operand
-from keyfold.problem import MAX_BINS, Histogram
+from keyfold.problem import MAX_BINS, Histogram, Index
 from keyfold.reductions import term_type
 
 _SAMPLE = 1024
@@ -24,45 +25,48 @@ _GUESS_FROM = 1 << 17
 
 
 def histogram(lib: Library, problem: Histogram) -> Array:
-    first = problem.inputs[0]
     if not problem.grows:
-        return _count(lib, problem, tuple([index.size for index in problem.inputs]), first.invalid == "skip")[
-            0
-        ]
-    if first.values.shape[1] >= _GUESS_FROM and (guess := _guess_length(lib, problem)):
-        try:
-            table, highest = _count(lib, problem, (guess,), False)
-        except BadData:
-            pass  # the guess was too small, or a value is negative: the full scan tells which
-        else:
-            length = max(highest + 1, first.size)
-            return table[:, :length] if len(table) == 1 else lib.copy(table[:, :length])
-    low, high = bounds(lib, first)
-    if high >= MAX_BINS or (low < 0 and first.invalid != "skip"):
+        return _count(lib, problem, problem.inputs)[0]
+    index = problem.inputs[0]
+    if index.values.shape[1] >= _GUESS_FROM and (table := _count_by_guess(lib, problem)) is not None:
+        return table
+    low, high = bounds(lib, index)
+    if high >= MAX_BINS or (low < 0 and index.invalid != "skip"):
         raise BadData
-    return _count(lib, problem, (max(high + 1, first.size),), True)[0]
+    return _count(lib, problem, [_sized(index, high + 1, "skip")])[0]
 
 
-def _guess_length(lib: Library, problem: Histogram) -> int | None:
-    """A length that a sample suggests is enough, so that one pass can both count and find the largest value."""
+def _count_by_guess(lib: Library, problem: Histogram) -> Array | None:
+    """Count into the length that a sample suggests, so that the same pass finds the largest value."""
     index = problem.inputs[0]
     entries = index.values.shape[1]
     low, high = bounds(lib, index, every=entries // _SAMPLE | 1)
-    dtype = lib.dtype_of(index.values)
-    guess = max(high + high // 32, 255)
+    # While the table stays in a near cache, room for a long tail costs nothing.
+    guess = max(high + high // 32, min(4 * high, 1 << 17), 255)
     coarse = guess.bit_length() - 4  # a few lengths only, so that plans are found again
-    guess = max(min((guess >> coarse) + 1 << coarse, 1 << dtype.digits), index.size)
-    return guess if low >= 0 and guess <= min(entries, MAX_BINS) else None
+    guess = min((guess >> coarse) + 1 << coarse, 1 << lib.dtype_of(index.values).digits)
+    if low < 0 or guess > min(entries, MAX_BINS):
+        return None
+    try:
+        table, highest = _count(lib, problem, [_sized(index, guess, "raise")], high)
+    except BadData:  # the guess was too small, or a value is negative
+        return None
+    table = table[:, : max(highest + 1, index.size)]
+    return table if len(table) == 1 and 8 * highest > 7 * guess else lib.copy(table)
 
 
-def _count(lib: Library, problem: Histogram, sizes: tuple[int, ...], skips: bool) -> tuple[Array, int]:
-    inputs, weights = problem.inputs, problem.weights
+def _sized(index: Index, length: int, invalid: str) -> Index:
+    return Index(index.values, max(length, index.size), index.name, index.shape, invalid, index.ignore)
+
+
+def _count(
+    lib: Library, problem: Histogram, inputs: Sequence[Index], seen: int | None = None
+) -> tuple[Array, int]:
+    weights = problem.weights
     counter = _counter(
         lib,
-        tuple([(lib.layout(index.values), index.ignore) for index in inputs]),
+        tuple([(lib.layout(index.values), rules_of(index)) for index in inputs]),
         None if weights is None else lib.layout(weights),
-        sizes,
-        skips,
         problem.dtype,
         get_num_threads(),
         forced_strategy.get(),
@@ -71,7 +75,9 @@ def _count(lib: Library, problem: Histogram, sizes: tuple[int, ...], skips: bool
     out = lib.empty(inputs[0].values, counter.shape, problem.dtype)
     prefer_huge_pages(lib, out, counter.out_bytes)
     indices = [lib.address(index.values) for index in inputs]
-    return out, counter.stream(lib, indices, 0 if weights is None else lib.address(weights), 0, out, None, 0)
+    return out, counter.stream(
+        lib, indices, 0 if weights is None else lib.address(weights), 0, out, None, 0, seen
+    )
 
 
 class _Counter:
@@ -80,18 +86,13 @@ class _Counter:
         lib: Library,
         inputs: Any,
         weights: Any,
-        sizes: tuple[int, ...],
-        skips: bool,
         dtype: DType,
         threads: int,
         forced: str | None,
     ) -> None:
-        (batch, entries), bins = inputs[0][0][1], math.prod(sizes)
+        indices = tuple((operand_of(lib, layout), Rules(*rules)) for layout, rules in inputs)
+        (batch, entries), bins = inputs[0][0][1], math.prod(rules.size for _, rules in indices)
         self.shape, self.out_bytes = (batch, bins), batch * bins * dtype.itemsize
-        indices = tuple(
-            (operand_of(lib, layout), Rules(size, skips, ignore))
-            for (layout, ignore), size in zip(inputs, sizes, strict=True)
-        )
         out = Operand(dtype, bins * dtype.itemsize, dtype.itemsize, 0, False, 0, self.out_bytes)
         src = indices[0][0] if weights is None else operand_of(lib, weights)
         # The planner asks only whether the index differs between rows, which it does if any input does.

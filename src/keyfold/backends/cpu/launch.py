@@ -82,10 +82,9 @@ def strided(operand: Operand | None) -> Strided:
     return Strided(0, operand.batch, operand.entry, operand.column) if operand else Strided()
 
 
-def access(operand: Operand, lanes: int) -> Access:
-    """How to read `lanes` columns at once. One lane moves by the stride in the job, whatever it is."""
+def access(operand: Operand) -> Access:
     steps = {operand.dtype.itemsize: "unit", 0: "repeat"}
-    return Access(operand.dtype, steps.get(operand.column, "any") if lanes > 1 else "any", operand.swapped)
+    return Access(operand.dtype, steps.get(operand.column, "any"), operand.swapped)
 
 
 def reading(operand: Operand, rules: Rules, elementwise: bool = False, joins: bool = False) -> Reading:

@@ -16,6 +16,10 @@ SPARSE_RATIO = 16
 WIDE_ROW_BYTES = 128
 # A table of this size stays in a core's second cache while the input streams past.
 CACHED_TABLE_BYTES = 512 << 10
+# Among so few keys, a term often has to wait for the one before it; replicas of this still fit the first cache.
+TINY_TABLE_BYTES = 2 << 10
+# Beyond this, a table is in the last cache or in memory, and its slots are worth asking for early.
+NEAR_CACHE_BYTES = 1 << 20
 # With this many terms a slot, clearing and merging one more table is a small part of filling it.
 TERMS_PER_SLOT = 16
 # Floating sums are cut into slices whatever the machine, so that the largest still has work for each core.
@@ -48,6 +52,7 @@ class Order:
 
     slices: int = 1  # of the entries; each has its own table, and the tables are merged in order
     piece_length: int = 0  # of a long run
+    replicates: bool = False  # each key has several slots, which its terms take in turn
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class Schedule:
     lanes: int = 1
     batches: int = 1  # that a task takes together
     transposed: bool = False  # the batch axis serves as the columns
+    looks_ahead: bool = False  # slots are prefetched
 
 
 @dataclass(frozen=True)
@@ -128,8 +134,10 @@ def plan_reduction(form: Form, request: Request, threads: int, forced: str | Non
 
 
 def _valid_strategies(form: Form, request: Request) -> set[str]:
-    if request.reduce == "replace" or 0 in (form.batch, form.entries, form.width, form.size, form.rows):
+    if 0 in (form.batch, form.entries, form.width, form.size, form.rows):
         return {"direct"}
+    if request.reduce == "replace":  # slices and spare rows would change which write is the last
+        return {"direct", "table"} if is_elementwise(form) and not is_sparse(form) else {"direct"}
     valid = {"table", "slices", "hash"} if not is_sparse(form) or form.size < 1 << 16 else {"hash"}
     keeps_nothing = not (needs_hits(request.reduce, request.includes_self) or request.omits_nan)
     loses_nothing = accumulator_type(request.reduce, request.term) is form.out.dtype
@@ -177,18 +185,18 @@ def _plan_stream(form: Form, request: Request, threads: int, strategy: str, reas
         reasons.append("rows are short, so many are taken side by side")
     slot_bytes = accumulator_type(request.reduce, request.term).itemsize
     if strategy == "direct":
-        tile = 256 if is_elementwise(form) else form.width
+        tile = 512 if is_elementwise(form) else form.width
     elif strategy == "hash":
         tile = min(max(2048 // form.entries, 1), 256) if is_elementwise(form) else 64
     else:
         fitting = power_of_two(CACHED_TABLE_BYTES // (form.size * slot_bytes) + 1) // 2
-        tile = min(max(fitting, 16), 256)
+        tile = min(max(fitting, 16), 512)
     tile = max(min(tile, form.width), 1)
     lanes = 1 if is_elementwise(form) else lanes_for(form, tile, 16)
     independent = max(form.batch * ceil_div(form.width, tile), 1)
 
     slices = fixed = 1
-    if strategy in ("table", "slices"):
+    if strategy in ("table", "slices") and request.reduce != "replace":
         exact = is_exact(request.reduce, request.term)
         slices = (
             3 if strategy == "slices" else _table_slices(form, tile, independent, threads if exact else None)
@@ -198,13 +206,22 @@ def _plan_stream(form: Form, request: Request, threads: int, strategy: str, reas
         if slices > 1:
             reasons.append(f"the table is small beside the input, so {slices} slices each fill their own")
     owners = 1 if is_elementwise(form) else min(ceil_div(threads, independent * slices), max(form.size, 1))
+    tiny = strategy in ("table", "slices") and form.width == 1 and form.size * slot_bytes <= TINY_TABLE_BYTES
+    replicates = tiny and form.entries >= 8 * TERMS_PER_SLOT * form.size * slices
+    if tiny:
+        owners = 1
     if strategy == "hash":
         owners = min(owners, 8)  # each has a map with room for every entry
     if owners > 1:
         reasons.append(f"{owners} tasks each own a range of keys, to give every thread work")
-    return Plan(
-        strategy, Order(fixed), Schedule(threads, slices, owners, tile, lanes, 1, transposed), tuple(reasons)
+    slots = (
+        form.size * (form.width if strategy == "direct" else tile) // owners
+        if strategy != "hash"
+        else form.entries * tile
     )
+    looks_ahead = slots * slot_bytes > NEAR_CACHE_BYTES and not (strategy == "hash" and is_elementwise(form))
+    schedule = Schedule(threads, slices, owners, tile, lanes, 1, transposed, looks_ahead)
+    return Plan(strategy, Order(fixed, 0, replicates), schedule, tuple(reasons))
 
 
 def _table_slices(form: Form, tile: int, independent: int, threads: int | None) -> int:

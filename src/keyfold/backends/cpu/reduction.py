@@ -4,9 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from keyfold.arrays import Array, ndarrays
+from keyfold.arrays import Array, Library
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import finish
@@ -45,8 +43,8 @@ def terms_folding(spec: Spec, lanes: int, width: int, counter: Any) -> Folding:
         counter=counter,
         omits_nan=request.omits_nan,
         with_position=request.with_position,
-        src=None if spec.counts else access(form.src, lanes),
-        weights=form.weights and access(form.weights, lanes),
+        src=None if spec.counts else access(form.src),
+        weights=form.weights and access(form.weights),
         gather=spec.gather and Access(spec.gather[0].dtype, "any", spec.gather[0].swapped),
     )
 
@@ -69,25 +67,19 @@ class Output:
         self._spec, self.out = spec, form.out
         self.in_place = spec.request.in_place or not visits_all
         self._copies = self.in_place and not spec.request.in_place
-        self._fill = None
-        if self.in_place or form.base:
-            self.base = form.out if self.in_place or not form.base else form.base
-        else:
-            dtype = form.out.dtype
-            self._fill = np.array(
-                spec.fill, "float64" if dtype.kind == "f" and dtype.itemsize == 2 else dtype.name
-            )
-            self.base = Operand(ndarrays.dtype_of(self._fill), 0, 0, 0, False, 0, 0)
+        fill = Operand(form.out.dtype, 0, 0, 0, False, 0, 0)
+        self.base = form.out if self.in_place else form.base or fill
+        self._fills: dict[Library, Array] = {}
 
     def along_keys(self) -> None:
         """With one column, let vectors run along the keys instead."""
         self.out, self.base = (each._replace(column=each.entry) for each in (self.out, self.base))
 
     def writing(self, folding: Folding) -> Folding:
-        out = access(self.out, folding.lanes)
+        out = access(self.out)
         out = out._replace(step="any") if out.step == "repeat" else out
         includes_self = self._spec.request.includes_self
-        return folding._replace(out=out, base=access(self.base, folding.lanes), includes_self=includes_self)
+        return folding._replace(out=out, base=access(self.base), includes_self=includes_self)
 
     def finisher(self, terms: Folding, columns: int | None, hashes: bool = False) -> int:
         """The kernel that writes out the tables of `terms`, whose rows have `columns`, or run along the keys."""
@@ -102,7 +94,7 @@ class Output:
 
     def template(self, readers: Sequence[Reader], **fields: Any) -> "array[int]":
         form = self._spec.form
-        job = job_template(
+        return job_template(
             readers,
             batch=form.batch,
             entries=form.entries,
@@ -115,16 +107,12 @@ class Output:
             weights=strided(form.weights),
             **fields,
         )
-        if self._fill is not None:
-            job[BASE] = ndarrays.address(self._fill)
-        return job
 
-    def start(self, job: "array[int]", lib: Any, out: Array, out_address: int, base: Array) -> None:
-        if self.in_place:
-            job[BASE] = out_address
-            if self._copies:
-                out[...] = (
-                    base if self._spec.fill is None else lib.full(out, (), self._spec.fill, self.out.dtype)
-                )
-        elif self._fill is None:
-            job[BASE] = lib.address(base)
+    def start(self, job: "array[int]", lib: Library, out: Array, out_address: int, base: Array) -> None:
+        if self._spec.fill is not None:
+            base = self._fills.get(lib)
+            if base is None:  # of two threads that get here, one's fill stays, and both use it
+                base = self._fills.setdefault(lib, lib.full(out, (), self._spec.fill, self.out.dtype))
+        job[BASE] = out_address if self.in_place else lib.address(base)
+        if self._copies:
+            out[...] = base

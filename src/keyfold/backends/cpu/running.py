@@ -1,5 +1,7 @@
 """Launches the strategy that reduces run by run."""
 
+import functools
+
 from keyfold.arrays import Array, Library
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import runs
@@ -21,11 +23,10 @@ from keyfold.backends.cpu.plan import Plan, ceil_div
 from keyfold.backends.cpu.reduction import Output, Spec, tables_of, terms_folding
 from keyfold.backends.cpu.sorting import COUNT, ORDER, OUTPUTS, STARTS, Found
 from keyfold.dtypes import DType, position_type
-from keyfold.reductions import FLOAT32_TERMS
 
-_LONG_RUNS = field("status.long_runs")
+_LONG_RUNS, _FINISH = field("status.long_runs"), field("finish")
 # Rows are asked for this far ahead: what memory delivers to a core in the time of one miss, and a margin.
-_LOOKAHEAD_BYTES = 4096
+_LOOKAHEAD_BYTES = 12 << 10
 
 
 class RunReduction:
@@ -33,12 +34,11 @@ class RunReduction:
         form, schedule, piece_length = spec.form, plan.schedule, plan.order.piece_length
         counter = position_type(form.entries + 1) if spec.request.omits_nan else None
         self._output = output = Output(spec, visits_all)
-        folding = terms_folding(spec, schedule.lanes, form.width, counter)
-        folding = output.writing(
-            folding._replace(order=order and Access(order), wide=form.width > schedule.lanes)
+        self._terms = terms_folding(spec, schedule.lanes, form.width, counter)._replace(
+            order=order and Access(order)
         )
         pitch = ceil_div(form.width, schedule.lanes) * schedule.lanes
-        tables = tables_of(folding, form.batch * pitch, pitch)
+        tables = tables_of(self._terms, form.batch * pitch, pitch)
         tiles = ceil_div(form.width, schedule.tile_width)
         # One position more than there are, for the empty runs at the end.
         split = sliced(
@@ -48,20 +48,31 @@ class RunReduction:
             tile_width=schedule.tile_width,
             batches=schedule.batches,
         )
-        lookahead = min(max(_LOOKAHEAD_BYTES // (schedule.lanes * form.src.dtype.itemsize), 8), 32)
-        has_tables = form.entries > FLOAT32_TERMS
+        lookahead = min(max(_LOOKAHEAD_BYTES // (schedule.lanes * form.src.dtype.itemsize), 16), 64)
         self._template = output.template(
             (),
             split=split,
             tables=tables,
             runs=Runs(positions=form.entries, piece_length=piece_length, lookahead=lookahead),
-            finish=output.finisher(folding, form.width) if has_tables else 0,
             gather=Reader(values=strided(spec.gather and spec.gather[0])),
         )
-        self._tasks = ceil_div(form.batch, schedule.batches) * tiles * split.slices
-        self._reduce = Launch(runs.reduce_runs, folding, self._tasks, schedule.threads)
-        pieces = 2 * (form.entries // piece_length + 1)
-        self._scratch_bytes = tables.bytes * (pieces + self._reduce.threads) if has_tables else 0
+        self._tasks, self._width = ceil_div(form.batch, schedule.batches) * tiles * split.slices, form.width
+        short = self._terms._replace(
+            wide=form.width > schedule.lanes or schedule.batches > 1, knows_hits=True
+        )
+        self._short = Launch(runs.reduce_short_runs, output.writing(short), self._tasks, schedule.threads)
+        self._scratch_bytes = tables.bytes * (2 * (form.entries // piece_length + 1) + self._short.threads)
+
+    @functools.cached_property
+    def _long(self) -> tuple[Launch, Launch, int]:
+        """Compiled only if a long run turns up."""
+        threads = self._short.threads
+        reduce = Launch(runs.reduce_long_runs, self._terms, self._tasks, threads)
+        return (
+            reduce,
+            Launch(runs.merge_pieces, None, self._tasks, threads),
+            self._output.finisher(self._terms, self._width),
+        )
 
     def __call__(
         self,
@@ -79,7 +90,11 @@ class RunReduction:
         job[GATHER], job[SRC], job[WEIGHTS], job[ARG] = gather, src, weights, arg
         job[OUT] = address = lib.address(out)
         self._output.start(job, lib, out, address, base)
-        _owner, job[TABLES] = scratch(self._scratch_bytes)
-        self._reduce(job)
+        self._short(job)
         if job[_LONG_RUNS]:
-            Launch(runs.finish_long_runs, None, self._tasks, self._reduce.threads)(job)
+            reduce, merge, job[_FINISH] = self._long
+            _owner, job[TABLES] = scratch(self._scratch_bytes)
+            job[_LONG_RUNS] = 0
+            reduce(job)
+            if job[_LONG_RUNS]:
+                merge(job)

@@ -127,7 +127,7 @@ class _Routes:
     @functools.cached_property
     def scan(self) -> Scan:
         form = self._spec.form
-        return Scan(reader(*self._spec.indices[0]), form.entries, form.size, self._sparse, self._threads)
+        return Scan(self._spec.indices[0][0], form.entries, form.size, self._sparse, self._threads)
 
     @functools.cached_property
     def by_known_runs(self) -> RunReduction:

@@ -4,22 +4,26 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from keyfold.backends.cpu.codegen.memory import Access
-from keyfold.backends.cpu.kernels import hashing, sort
+from keyfold.backends.cpu.kernels import hashing, scan, sort
 from keyfold.backends.cpu.kernels.jobs import Reader, Runs, Tables
 from keyfold.backends.cpu.launch import (
     HIGHEST,
     OUT,
     TABLES,
     Launch,
+    Rules,
     field,
     job_template,
+    reading,
     scratch,
     set_indices,
     sliced,
+    strided,
 )
 from keyfold.backends.cpu.plan import plan_sort, slices_for, threads_for
-from keyfold.dtypes import INT64, position_type
+from keyfold.dtypes import position_type
 from keyfold.faults import BadData
+from keyfold.form import Operand
 
 STARTS, COUNT, OUTPUTS, ORDER = (field(f"runs.{name}") for name in ("starts", "count", "outputs", "order"))
 
@@ -88,12 +92,17 @@ class Sort:
 class Scan:
     """Finds the runs of an index that should ascend."""
 
-    def __init__(self, reader: Reader, entries: int, size: int, sparse: bool, threads: int) -> None:
+    def __init__(self, index: Operand, entries: int, size: int, sparse: bool, threads: int) -> None:
         self._keys, self._sparse = entries if sparse else size, sparse
         threads = 1 if sparse else threads_for(entries * 8, threads)
         split = sliced(entries, slices_for(entries, threads))
-        self._template = job_template([reader], entries=entries, split=split, runs=Runs(count=self._keys))
-        self._scan = Launch(sort.scan_sorted, sort.Sorting(Access(INT64), sparse), split.slices, threads)
+        self._template = job_template(
+            [Reader(values=strided(index), size=size)],
+            entries=entries,
+            split=split,
+            runs=Runs(count=self._keys),
+        )
+        self._scan = Launch(scan.scan_sorted, reading(index, Rules(size, False)), split.slices, threads)
 
     def __call__(self, index: int) -> Found | None:
         """None if the index falls, or has a value out of range."""

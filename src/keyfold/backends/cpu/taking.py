@@ -76,7 +76,7 @@ class _Taker:
         )
         ragged = bool(form.width % lanes or schedule.tile_width % lanes)
         folding = Folding(
-            "replace", form.src.dtype, lanes, ragged, src=access(form.src, lanes), out=access(form.out, lanes)
+            "replace", form.src.dtype, lanes, ragged, src=access(form.src), out=access(form.out)
         )
         folding = folding._replace(elementwise=elementwise, wide=elementwise or schedule.tile_width > lanes)
         tasks = form.batch * tiles * split.slices
@@ -124,7 +124,7 @@ def _dots_job(
 
     def zero_padded(operand: Operand) -> Access:
         """Lanes past the end of a row must read as 0, which a repeated value would not."""
-        given = access(operand, lanes)
+        given = access(operand)
         return given._replace(step="any") if given.step == "repeat" else given
 
     term = term_type("sum", dtype, right.dtype, left.dtype)

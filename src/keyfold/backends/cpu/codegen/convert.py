@@ -21,7 +21,7 @@ def convert(x: Vector, dtype: DType) -> Vector:
         single = x if source is FLOAT32 else _round_to_odd(convert(x, FLOAT64))
         return _to_bfloat16(single) if dtype is BFLOAT16 else _to_float16(single)
     if source.kind == "f":
-        return x.cast("fpext" if dtype is FLOAT64 else "fptrunc", dtype)
+        return x.cast("fptosi" if not dtype.inexact else "fpext" if dtype is FLOAT64 else "fptrunc", dtype)
     if dtype.kind == "f":
         return x.cast("sitofp" if source.kind == "i" else "uitofp", dtype)
     if dtype.itemsize < source.itemsize:
@@ -39,7 +39,7 @@ def _round_to_odd(x: Vector) -> Vector:
 
 def _to_bfloat16(x: Vector) -> Vector:
     bits = x.view(UINT32)
-    rounded = x.is_nan().choose(bits | 1 << 22, bits + 0x7FFF + (bits >> 16 & 1))
+    rounded = x.is_nan().choose(0x7FC0 << 16, bits + 0x7FFF + (bits >> 16 & 1))
     return (rounded >> 16).cast("trunc", BFLOAT16)
 
 

@@ -36,6 +36,11 @@ def pick(builder: Any, given: Any, condition: Any, chosen: Any, otherwise: Any) 
     return choice
 
 
+@primitive(types.boolean)
+def rarely(builder: Any, given: Any, condition: Any) -> Any:
+    return call_llvm(builder, "expect.i1", condition.type, condition, condition.type(0))
+
+
 @primitive(types.CPointer(types.int64))
 def words_at(builder: Any, given: Any, address: Any) -> Any:
     return builder.inttoptr(address, WORD.as_pointer())

@@ -102,6 +102,11 @@ def read_field(builder: Any, record: Any, pointer: Any, path: str) -> Any:
 
 @lower_getattr_generic(RecordType)
 def _get_field(context: Any, builder: Any, owner: RecordType, pointer: Any, name: str) -> Any:
+    if owner.variant is not None:
+        # This is the function's first argument, after the two that Numba adds. Unless LLVM knows that all of
+        # it may be read, it leaves in the loop each field that only some iterations use.
+        attributes = builder.function.args[2].attributes
+        attributes.dereferenceable, attributes.align = 8 * words(owner.record), 8
     if name == "variant":
         return context.get_dummy_value()
     offset, kind = layout(owner.record)[name]

@@ -1,10 +1,22 @@
 """Merges tables of states, in order, and writes the results."""
 
 from keyfold.backends.cpu.codegen.jit import inline
-from keyfold.backends.cpu.codegen.primitives import call, words_at
+from keyfold.backends.cpu.codegen.primitives import call, prefetch, words_at
 from keyfold.backends.cpu.kernels.jobs import Job, Tile
+from keyfold.backends.cpu.kernels.keys import LINE
 from keyfold.backends.cpu.kernels.states import load_state, merge, write, write_at
 from keyfold.backends.cpu.kernels.tasks import new_tile, place_tile
+
+ROWS_AHEAD = 16
+
+
+@inline
+def prefetch_output(job: Job, batch: int, key: int, column: int) -> None:
+    address = job.base.address + batch * job.base.batch + key * job.base.entry + column * job.base.column
+    for offset in range(0, job.variant.out_bytes, LINE):
+        prefetch(address + offset)
+    if job.variant.out_bytes:
+        prefetch(address + job.variant.out_bytes - 1)
 
 
 @inline
@@ -32,6 +44,8 @@ def finish_tile(job: Job, tile: Tile) -> int:
     rows, columns = (tile.owned, tile.columns) if folding.wide else (1, tile.owned)
     for row in range(rows):
         for c in range(0, columns, folding.lanes):
+            if folding.wide:  # rows of a tile lie apart
+                prefetch_output(job, batch, low + row + ROWS_AHEAD, left + c)
             slot = first + row * tables.pitch + c
             state = load_state(job, table, slot)
             for copy in range(1, copies):

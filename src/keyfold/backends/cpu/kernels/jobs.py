@@ -22,7 +22,7 @@ class Status:
     workers: int = 0
     bad: int = 0
     highest: int = -1  # key seen
-    long_runs: int = 0
+    long_runs: int = 0  # there are some, left for the next kernel
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,7 @@ class Folding(NamedTuple):
     out: Access | None = None
     base: Access | None = None
     includes_self: bool = False
+    knows_hits: bool = False  # the kernel tells `write` how many terms there were
     order: Access | None = None  # the entry at each sorted position
     gather: Access | None = None
     elementwise: bool = False  # each column has keys of its own
@@ -90,6 +91,21 @@ class Folding(NamedTuple):
     filters: bool = False  # threads own ranges of keys
     hashes: bool = False
     direct: bool = False
+    looks_ahead: bool = False  # slots are prefetched
+    revisits: bool = False  # the outputs of one row after another are prefetched, all of them
+    replicates: bool = False  # every key has SPARE_ROWS slots, which its terms take in turn
+    index: Access | None = None  # for a kernel that reads it itself, with the next two
+    wraps: bool = False
+    ignores: bool = False
+
+    @property
+    def spreads(self) -> bool:
+        """Whether a hot key gets spare rows."""
+        return not (self.wide or self.hashes or self.direct or self.replicates)
+
+    @property
+    def index_bytes(self) -> int:
+        return self._vector_bytes(self.index)
 
     @property
     def ordered(self) -> bool:

@@ -1,7 +1,4 @@
-"""Turns indices of any type and stride into blocks of checked int64 keys.
-
-This is the only code that reads an index for the first time, so the rules of `Index` are here alone.
-"""
+"""Turns indices of any type and stride into blocks of checked int64 keys."""
 
 from keyfold.backends.cpu.codegen.jit import inline
 from keyfold.backends.cpu.codegen.primitives import (
@@ -17,9 +14,25 @@ from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Job, Reader, 
 from keyfold.backends.cpu.kernels.tasks import new_block, new_tile, place_tile
 
 LINE = 64
-ROWS_AHEAD = 8  # of a tile of columns, whose strides the processor's own prefetcher does not follow
 
 _value = integer_reader("values")
+
+
+@inline
+def key_of(reader: Reader, value: int, wraps: bool, ignores: bool) -> int:
+    """The rules of `Index`."""
+    key = value + (value >> 63 & reader.size) if wraps else value
+    key = pick(within(key, reader.size), key, reader.outside)
+    return pick(value == reader.ignore, DROPPED, key) if ignores else key
+
+
+@inline
+def prefetch_bytes(address: int, start: int, stop: int, itemsize: int) -> None:
+    """Ask for the items from `start` up to `stop` of an array, unless they lie too far apart to share lines."""
+    if 0 < itemsize <= 16:
+        for offset in range(0, (stop - start) * itemsize, LINE):
+            prefetch(address + start * itemsize + offset)
+        prefetch(address + stop * itemsize - 1)  # rows seldom start on a line
 
 
 def read_index(reader: Reader, tile: Tile, into: int) -> int:
@@ -36,15 +49,8 @@ def read_index(reader: Reader, tile: Tile, into: int) -> int:
     lowest = highest = DROPPED
     for line in range(lines):
         keys, address = words_at(into + 8 * line * length), start + line * values.entry
-        if reading.dense and reading.elementwise:
-            for offset in range(0, length * step + LINE - 1, LINE):
-                prefetch(address + ROWS_AHEAD * values.entry + offset)
         for i in range(length):
-            value = _value(reader, address, i * step)
-            key = value + (value >> 63 & reader.size) if reading.wraps else value
-            key = pick(within(key, reader.size), key, reader.outside)
-            if reading.ignores:
-                key = pick(value == reader.ignore, DROPPED, key)
+            key = key_of(reader, _value(reader, address, i * step), reading.wraps, reading.ignores)
             if reading.joins:
                 earlier = keys[i]
                 neither = pick(within(earlier, key), key, earlier)  # DROPPED, else BAD

@@ -1,12 +1,24 @@
 """Reduces runs of entries with one key, in registers, and writes each output row once.
 
-A task takes what starts in its slice of the sorted positions. A run is cut, from its own start, into pieces
-and those into chunks of FLOAT32_TERMS, so that its bits depend neither on the slices nor on its neighbours.
-A run of one chunk is written at once. Chunks are merged in a table; each piece of a longer run has its own.
+A task takes what starts in its slice of the sorted positions. A short run, of at most FLOAT32_TERMS terms, is
+summed in the terms' own type. A long run is cut from its own start into pieces, and those into chunks of that
+length, so its bits depend neither on the slices nor on its neighbours. A piece's chunks are merged in a table
+of wide states, and a run's tables in order.
 """
 
+from typing import Any
+
 from keyfold.backends.cpu.codegen.jit import inline
-from keyfold.backends.cpu.codegen.primitives import call, clamp, integer_reader, prefetch, within, words_at
+from keyfold.backends.cpu.codegen.primitives import (
+    call,
+    clamp,
+    integer_reader,
+    prefetch,
+    rarely,
+    within,
+    words_at,
+)
+from keyfold.backends.cpu.kernels.finish import prefetch_output
 from keyfold.backends.cpu.kernels.jobs import Job, Tile
 from keyfold.backends.cpu.kernels.keys import LINE
 from keyfold.backends.cpu.kernels.states import (
@@ -23,69 +35,92 @@ from keyfold.reductions import FLOAT32_TERMS
 
 _order = integer_reader("order")
 _gather = integer_reader("gather")
+OUTPUTS_AHEAD = 8
 
 
-def reduce_runs(job: Job, task: int, worker: int) -> int:
-    folding, runs, tile = job.variant, job.runs, new_tile()
+def reduce_short_runs(job: Job, task: int, worker: int) -> int:
+    folding, tile = job.variant, new_tile()
     low = place_tile(job, tile, task) * job.split.slice_length
-    high = low + job.split.slice_length
-    left, right = tile.column, tile.column + tile.columns
-    batches = range(tile.batch, min(tile.batch + job.split.batches, job.batch))
+    batch, left, right = tile.batch, tile.column, tile.column + tile.columns
+    batches = min(job.split.batches, job.batch - batch) if folding.wide else 1
     in_place = job.out.address == job.base.address
-
-    for run in range(max(_first_run_from(job, low) - 1, 0), runs.count):
+    for run in range(_first_run_from(job, low), _first_run_from(job, low + job.split.slice_length)):
         start, stop, key = _run(job, run)
-        if start >= high:
-            break
-        length = stop - start
-        if not within(key, job.size) or (length == 0 and (in_place or start < low)):
-            continue
-        first = start if start >= low else low + (start - low) % runs.piece_length
-        end = stop if stop <= high else min(stop, high + (start - high) % runs.piece_length)
-        while first < end or length == 0:
-            last = min(first + FLOAT32_TERMS, stop)
-            table, opens = 0, False
-            if length > FLOAT32_TERMS:
-                table, opens = (
-                    _table_of(job, start, length, first, worker),
-                    (first - start) % runs.piece_length == 0,
-                )
-            for batch in batches:
-                for c in range(left, right if folding.wide else left + 1, folding.lanes):
-                    if not table:
-                        _prefetch_output(job, batch, key, c)
-                    state = short_identity(job)
-                    for position in range(first, last):
-                        _prefetch_term(job, batch, position, c)
-                        entry = _entry(job, position)
-                        state = add_term(job, batch, entry, _row(job, entry), c, right - c, state)
-                    if table:
-                        slot = batch * job.tables.pitch + c
-                        earlier = identity(job) if opens else load_state(job, table, slot)
-                        store_state(job, table, slot, merge(job, earlier, state))
-                    else:
-                        write(job, batch, key, c, right - c, length, state)
-            if length == 0:
-                break
-            first = last
-        if length > runs.piece_length:
+        if rarely(stop - start > FLOAT32_TERMS):
             job.status.long_runs = 1
-        elif length > FLOAT32_TERMS and start >= low:
-            _finish_run(job, tile, start, length, key, worker)
+        elif (stop > start or not in_place) and within(key, job.size):
+            coming = _coming_key(job, run) if folding.wide or job.runs.outputs else key + OUTPUTS_AHEAD
+            for head in range(batch, batch + batches):
+                for c in range(left, right if folding.wide else left + 1, folding.lanes):
+                    prefetch_output(job, head, coming, c)
+                    write(
+                        job, head, key, c, right - c, stop - start, _chunk(job, head, start, stop, c, right)
+                    )
     return 0
 
 
-def finish_long_runs(job: Job, task: int, worker: int) -> int:
-    """Merge the pieces of the long runs that start in a task's slice."""
+def reduce_long_runs(job: Job, task: int, worker: int) -> int:
+    tile, piece_length = new_tile(), job.runs.piece_length
+    low = place_tile(job, tile, task) * job.split.slice_length
+    high, left, right = low + job.split.slice_length, tile.column, tile.column + tile.columns
+    for run in range(max(_first_run_from(job, low) - 1, 0), _first_run_from(job, high)):
+        start, stop, key = _run(job, run)
+        if stop - start <= FLOAT32_TERMS or not within(key, job.size):
+            continue
+        # The pieces that start in this slice.
+        begin = start if start >= low else low + (start - low) % piece_length
+        for first in range(begin, min(stop, high + (start - high) % piece_length), FLOAT32_TERMS):
+            table, opens = (
+                _table_of(job, start, stop - start, first, worker),
+                (first - start) % piece_length == 0,
+            )
+            for head in range(tile.batch, min(tile.batch + job.split.batches, job.batch)):
+                for c in range(left, right, job.variant.lanes):
+                    chunk = _chunk(job, head, first, min(first + FLOAT32_TERMS, stop), c, right)
+                    slot = head * job.tables.pitch + c
+                    store_state(
+                        job,
+                        table,
+                        slot,
+                        merge(job, identity(job) if opens else load_state(job, table, slot), chunk),
+                    )
+        if stop - start > piece_length:
+            job.status.long_runs = 1
+        elif start >= low:
+            _finish_run(job, tile, start, stop - start, key, worker)
+    return 0
+
+
+def merge_pieces(job: Job, task: int, worker: int) -> int:
     tile = new_tile()
     low = place_tile(job, tile, task) * job.split.slice_length
-    for run in range(_first_run_from(job, low), job.runs.count):
+    for run in range(_first_run_from(job, low), _first_run_from(job, low + job.split.slice_length)):
         start, stop, key = _run(job, run)
-        if start >= low + job.split.slice_length:
-            break
         if stop - start > job.runs.piece_length and within(key, job.size):
             _finish_run(job, tile, start, stop - start, key, worker)
     return 0
+
+
+@inline
+def _chunk(job: Job, batch: int, start: int, stop: int, column: int, right: int) -> Any:
+    state = short_identity(job)
+    for position in range(start, stop):
+        _prefetch_term(job, batch, position, column)
+        entry = _entry(job, position)
+        state = add_term(job, batch, entry, _row(job, entry), column, right - column, state)
+    return state
+
+
+@inline
+def _coming_key(job: Job, run: int) -> int:
+    """An output that will soon be written, where the processor could not guess it."""
+    last, starts = job.runs.count - 1, words_at(job.runs.starts)
+    if job.runs.outputs:
+        return words_at(job.runs.outputs)[min(run + (1 if job.variant.wide else OUTPUTS_AHEAD), last)]
+    coming = run + 1
+    while coming < min(last, run + 64) and starts[coming] == starts[coming + 1]:
+        coming += 1
+    return coming
 
 
 @inline
@@ -144,21 +179,21 @@ def _row(job: Job, entry: int) -> int:
 def _prefetch_term(job: Job, batch: int, position: int, column: int) -> None:
     """Ask for the same columns of a later row, and for what will be needed to find the row after that."""
     folding, runs = job.variant, job.runs
-    row = _row(job, _entry(job, min(position + runs.lookahead, runs.positions - 1)))
+    row = position + runs.lookahead
+    if folding.ordered or folding.gathers:  # a wrong guess is harmless, so the row itself needs no bound
+        row = min(row, runs.positions - 1)
+        row = _entry(job, row) if folding.gathers else _order(job, runs.order, row * folding.order_bytes)
+        row = (
+            _gather(job, job.gather.values.address, row * job.gather.values.entry) if folding.gathers else row
+        )
     address = job.src.address + batch * job.src.batch + row * job.src.entry + column * job.src.column
     for offset in range(0, folding.src_bytes, LINE):
         prefetch(address + offset)
-    prefetch(address + max(folding.src_bytes - 1, 0))  # rows seldom start on a line
+    if folding.ordered or folding.gathers or not folding.src_bytes:  # rows seldom start on a line
+        prefetch(address + max(folding.src_bytes - 1, 0))
     if folding.ordered and (folding.gathers or folding.weighted):
-        entry = _entry(job, min(position + 3 * runs.lookahead, runs.positions - 1))
+        entry = _entry(job, min(position + 2 * runs.lookahead, runs.positions - 1))
         if folding.gathers:
             prefetch(job.gather.values.address + entry * job.gather.values.entry)
         if folding.weighted:
             prefetch(job.weights.address + batch * job.weights.batch + entry * job.weights.entry)
-
-
-@inline
-def _prefetch_output(job: Job, batch: int, key: int, column: int) -> None:
-    address = job.base.address + batch * job.base.batch + key * job.base.entry + column * job.base.column
-    for offset in range(0, job.variant.out_bytes, LINE):
-        prefetch(address + offset)

@@ -1,6 +1,6 @@
-"""Finds the runs of an index: by a stable counting sort, or by one scan if it already ascends.
+"""Finds the runs of an index by a stable counting sort.
 
-The sort is three jobs. Each slice counts its keys in a table of its own, the counts become the positions at
+It is three jobs. Each slice counts its keys in a table of its own, the counts become the positions at
 which each slice starts each key, and each slice places its entries. The variant is a `Sorting`.
 """
 
@@ -51,6 +51,7 @@ def count_keys(job: Job, task: int, worker: int) -> int:
         for i in range(rows):
             _put(job, job.out.address + first * step, i * step, keys[i])
         for i in range(rows):
+            prefetch(job.reader.values.address + (first + BLOCK + i) * job.reader.values.entry)
             place = clamp(keys[i], job.runs.count) * step
             _put(job, counts, place, _get(job, counts, place) + 1)
     if job.variant.sparse:
@@ -81,51 +82,4 @@ def place_entries(job: Job, task: int, worker: int) -> int:
         position = _get(job, cursors, place)
         _put(job, cursors, place, position + 1)
         _put(job, job.runs.order, position * step, entry)
-    return 0
-
-
-def scan_sorted(job: Job, task: int, worker: int) -> int:
-    """Note where each run starts. Reports as bad an index that falls, or that has a dropped entry."""
-    tile, starts, outputs = new_tile(), words_at(job.runs.starts), words_at(job.runs.outputs)
-    tile.batch, tile.keys = 0, new_block()
-    keys, previous, used = words_at(tile.keys), -1, 0
-    start, stop = slice_bounds(job, task)
-    if start:
-        tile.first, tile.rows = start - 1, 1
-        previous = max(read_keys(job, tile), -1)
-    for first in range(start, stop, BLOCK):
-        rows = min(BLOCK, stop - first)
-        tile.first, tile.rows = first, rows
-        read_keys(job, tile)
-        falls = keys[0] < max(previous, 0)
-        for i in range(1, rows):
-            falls |= keys[i] < keys[i - 1]
-        if falls:
-            job.status.bad = 1
-            return 0
-        if keys[rows - 1] == previous:
-            continue
-        if job.variant.sparse:
-            for i in range(rows):
-                starts[used], outputs[used] = first + i, keys[i]
-                used += keys[i] != previous
-                previous = keys[i]
-        else:
-            # Backwards, so that a key's first entry is written last; then keys that do not occur.
-            last = keys[rows - 1]
-            for key in range(previous + 1, last + 1):
-                starts[key] = job.entries
-            for i in range(rows - 1, -1, -1):
-                if keys[i] == previous:
-                    break
-                starts[keys[i]] = first + i
-            following = job.entries
-            for key in range(last, previous, -1):
-                following = starts[key] = min(starts[key], following)
-            previous = last
-    if job.variant.sparse:
-        starts[used], job.status.highest = job.entries, used - 1
-    elif stop == job.entries:
-        for key in range(previous + 1, job.runs.count + 1):
-            starts[key] = job.entries
     return 0

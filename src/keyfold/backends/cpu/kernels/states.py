@@ -14,11 +14,12 @@ from numba.extending import models, register_model
 
 from keyfold.backends.cpu.codegen.convert import convert
 from keyfold.backends.cpu.codegen.memory import Access, Number, Span, converted, load, store
+from keyfold.backends.cpu.codegen.primitives import prefetch
 from keyfold.backends.cpu.codegen.records import WORD, primitive, read_field
 from keyfold.backends.cpu.codegen.vector import Vector, llvm_type
 from keyfold.backends.cpu.kernels.combine import Combiner, State, combiner_for, multiply
 from keyfold.backends.cpu.kernels.jobs import Folding, Job
-from keyfold.dtypes import FLOAT32, INT64, DType
+from keyfold.dtypes import BFLOAT16, FLOAT32, INT64, DType
 from keyfold.reductions import REDUCTIONS, accumulator_type, needs_hits
 
 
@@ -125,7 +126,7 @@ class Emitter:
         assert folding.out and folding.base
         count = convert(state[-1], INT64) if folding.counter else hits.repeated(folding.lanes)
         state = state[: self.values]
-        if folding.counter or needs_hits(folding.reduce, folding.includes_self):
+        if folding.counter or folding.knows_hits or needs_hits(folding.reduce, folding.includes_self):
             untouched = count.equals(0)
         else:  # no term, or none that changes anything
             same = [x.bits().equals(y.bits()) for x, y in zip(state, self.identity(), strict=True)]
@@ -137,8 +138,8 @@ class Emitter:
         elif REDUCTIONS[folding.reduce].merge == "sum" and folding.term.inexact:
             state = [plane + 0.0 for plane in state]  # a sum starts from +0
         result = combiner.finish(state, count)
-        if combiner.rounds and folding.term.inexact:
-            # Which of two NaNs survives an addition is up to the compiler.
+        if combiner.rounds and folding.term.inexact and folding.out.dtype is not BFLOAT16:
+            # Which of two NaNs survives an addition is up to the compiler. (Rounding to bfloat16 settles it too.)
             result = [part.is_nan().choose(math.nan, part) for part in result]
         new = converted(result, folding.out.dtype)
         span = self.span("out", out, active)
@@ -224,6 +225,15 @@ def load_state(emit: Emitter, table: Vector, slot: Vector) -> State:
 def store_state(emit: Emitter, table: Vector, slot: Vector, state: State) -> None:
     for place, plane in zip(emit.slots(table, slot), state, strict=True):
         store(emit.builder, *place, [plane])
+
+
+@state_primitive()
+def prefetch_slot(emit: Emitter, table: Vector, slot: Vector) -> None:
+    for access, span in emit.slots(table, slot):
+        for offset in range(0, span.lanes * access.dtype.itemsize, 64):
+            prefetch(
+                emit.builder, (), emit.builder.add(emit.builder.add(span.address, span.offset), WORD(offset))
+            )
 
 
 @state_primitive()

@@ -6,24 +6,24 @@ is in a dense private table, in a table behind a hash map, or directly in the ou
 
 from typing import NamedTuple
 
-from keyfold.backends.cpu.codegen.jit import inline
 from keyfold.backends.cpu.codegen.primitives import call, clamp, pick, prefetch, within, words_at
 from keyfold.backends.cpu.kernels.hashing import clear_map, number_of
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Job, Tile
-from keyfold.backends.cpu.kernels.keys import LINE, ROWS_AHEAD, read_keys, slice_bounds
+from keyfold.backends.cpu.kernels.keys import prefetch_bytes, read_keys, slice_bounds
 from keyfold.backends.cpu.kernels.states import (
     add_term,
-    clear,
     identity,
     load_state,
-    merge,
+    prefetch_slot,
     store_state,
     write_at,
 )
-from keyfold.backends.cpu.kernels.tasks import new_block, new_tile, note_highest, place_tile
+from keyfold.backends.cpu.kernels.table import close_table, follow_hot_key, open_table
+from keyfold.backends.cpu.kernels.tasks import new_block, new_tile, place_tile
 
 NO_SLOT = -(2**63)
-NO_KEY = BAD  # never staged, so it can stand for "no hot key"
+SLOTS_AHEAD = 16
+ROWS_AHEAD = 32
 
 
 class Staging(NamedTuple):
@@ -34,19 +34,15 @@ class Staging(NamedTuple):
 
 
 def reduce_stream(job: Job, task: int, worker: int) -> int:
-    folding, tables, tile = job.variant, job.tables, new_tile()
+    folding, index, tile = job.variant, job.reader.values, new_tile()
     start, stop = slice_bounds(job, place_tile(job, tile, task))
-    # The tables of several slices are kept, to be merged by `finish_slices`.
-    table = tile.table = tables.address + (task if job.split.slices > 1 else worker) * tables.bytes
-    tile.keys, tile.picked, tile.hot, tile.used = new_block(), new_block(), NO_KEY, 0
-    gathered = new_block()
+    open_table(job, tile, task, worker)
+    tile.keys, tile.picked, gathered = new_block(), new_block(), new_block()
     slots, picked, rows = words_at(tile.keys), words_at(tile.picked), words_at(gathered)
-    batch, left, columns = tile.batch, tile.column, tile.columns
-    spreads = not (folding.wide or folding.hashes or folding.direct)
+    table, batch, left, columns = tile.table, tile.batch, tile.column, tile.columns
+    corner = job.src.address + batch * job.src.batch
     if folding.hashes:
-        clear_map(table + tables.hash_offset, tables.hash_bits)
-    if not folding.direct:
-        clear(job, table, tables.capacity)
+        clear_map(table + job.tables.hash_offset, job.tables.hash_bits)
 
     highest = -1
     step = BLOCK // columns if folding.elementwise else BLOCK
@@ -58,58 +54,57 @@ def reduce_stream(job: Job, task: int, worker: int) -> int:
         highest = max(highest, seen)
         if folding.gathers:
             call(job.gather.kernel, job.gather, tile, gathered)
-        if spreads and tile.rows == BLOCK and tile.hot != slots[0] == slots[BLOCK // 3] == slots[BLOCK - 1]:
-            _gather_hot(job, tile)
-            tile.hot = slots[0]
-        for staged in range(call(job.stage, job, tile)):
+        if folding.spreads and tile.rows == BLOCK:
+            follow_hot_key(job, tile, slots[0], slots[BLOCK // 2], slots[BLOCK - 1])
+        count = call(job.stage, job, tile)
+        for staged in range(count):
             i = picked[staged] if folding.filters else staged
             row = clamp(rows[i], job.rows - 1) if folding.gathers else first + i
+            later = min(staged + SLOTS_AHEAD, count - 1)
+            if folding.lanes > 1:  # otherwise the loop is too short to hide the cost of asking
+                prefetch(index.address + batch * index.batch + (first + i + BLOCK) * index.entry)
+                coming = picked[later] if folding.filters else later
+                coming = (
+                    rows[coming]
+                    if folding.gathers
+                    else first + coming
+                    if folding.filters
+                    else row + ROWS_AHEAD
+                )
+                prefetch_bytes(
+                    corner + coming * job.src.entry,
+                    left,
+                    left + (columns if folding.wide else folding.lanes),
+                    folding.src_bytes // folding.lanes,
+                )
             for c in range(0, columns if folding.wide else 1, folding.lanes):
                 slot = slots[staged * columns + c] if folding.elementwise else slots[staged]
+                along, active = 0 if folding.elementwise else c, columns - c
                 if folding.direct:
+                    if folding.looks_ahead:
+                        prefetch(job.out.address + slots[later] + along * job.out.column)
                     if slot != NO_SLOT:
-                        state = add_term(job, batch, first + i, row, left + c, columns - c, identity(job))
-                        write_at(
-                            job,
-                            slot if folding.elementwise else slot + c * job.out.column,
-                            columns - c,
-                            1,
-                            state,
-                        )
+                        state = add_term(job, batch, first + i, row, left + c, active, identity(job))
+                        write_at(job, slot + along * job.out.column, active, 1, state)
                 else:
-                    slot += 0 if folding.elementwise else c
-                    state = add_term(
-                        job, batch, first + i, row, left + c, columns - c, load_state(job, table, slot)
+                    if folding.looks_ahead:
+                        prefetch_slot(job, table, slots[later] + along)
+                    state = load_state(job, table, slot + along)
+                    store_state(
+                        job,
+                        table,
+                        slot + along,
+                        add_term(job, batch, first + i, row, left + c, active, state),
                     )
-                    store_state(job, table, slot, state)
-
-    if spreads:
-        _gather_hot(job, tile)
-    if highest > job.status.highest:
-        note_highest(job.status, highest)
-    if job.split.slices == 1 and not folding.direct:
-        tile.first, tile.copies = 0, 1
-        call(job.finish, job, tile)
+    close_table(job, tile, highest)
     return 0
-
-
-@inline
-def _gather_hot(job: Job, tile: Tile) -> None:
-    """Move what the spare rows hold to the hot key's own row."""
-    if tile.hot != NO_KEY:
-        home = clamp(tile.hot - tile.low, tile.owned) * job.tables.pitch
-        state = load_state(job, tile.table, home)
-        for spare in range(tile.owned + 1, tile.owned + 1 + SPARE_ROWS):
-            state = merge(job, state, load_state(job, tile.table, spare * job.tables.pitch))
-            store_state(job, tile.table, spare * job.tables.pitch, identity(job))
-        store_state(job, tile.table, home, state)
 
 
 def stage(job: Job, tile: Tile) -> int:
     """Turn the block's keys into slots, and return how many rows of it remain. The variant is a `Staging`.
 
-    A table's row `owned` (behind a hash map, row 0) takes the entries that are not wanted, which spares a
-    branch. Direct slots, and the names in a hash map, are offsets into the output.
+    Direct slots, and the names in a hash map, are offsets into the output. Behind a map, row 0 takes the
+    entries that are not wanted.
     """
     staging, pitch = job.variant, job.tables.pitch
     slots, picked = words_at(tile.keys), words_at(tile.picked)
@@ -125,12 +120,6 @@ def stage(job: Job, tile: Tile) -> int:
     corner = tile.batch * job.out.batch + tile.column * job.out.column
     for line in range(lines):
         keys = words_at(tile.keys + 8 * line * length)
-        if staging.elementwise and 0 < job.src.column <= 16:
-            ahead = tile.batch * job.src.batch + (tile.first + line + ROWS_AHEAD) * job.src.entry
-            for offset in range(
-                tile.column * job.src.column, (tile.column + length) * job.src.column + LINE - 1, LINE
-            ):
-                prefetch(job.src.address + ahead + offset)
         for i in range(length):
             key, column = keys[i], i if staging.elementwise else 0
             if staging.direct or staging.hashes:
@@ -148,6 +137,7 @@ def stage(job: Job, tile: Tile) -> int:
             else:
                 number = number_of(names, job.tables.hash_bits, slots[i], used)
                 used = max(used, number + 1)
+                prefetch(job.out.address + slots[i])
                 slots[i] = (number + 1) * pitch
         tile.used = used
     return rows
