@@ -28,6 +28,8 @@ def adopt(value: Any, name: str, like: Tensor) -> Tensor:
     if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
     if type(value) is not Tensor and _hides_its_storage(value):
+        if not value.is_floating_point() and hasattr(value, "as_tensor"):  # PyG's `Index` and `EdgeIndex`
+            return adopt(value.as_tensor(), name, like)
         raise TypeError(f"{name} is a {type(value).__name__}; pass the plain tensor that it holds")
     if value is not like and not (value.is_cpu and like.is_cpu) and value.device != like.device:
         if value.ndim or not value.is_cpu:

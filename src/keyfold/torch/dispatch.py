@@ -29,6 +29,8 @@ _apply = super(torch.autograd.Function, Keyfold).apply
 def solve(problem: Problem, data: Sequence[Tensor | None]) -> Any:
     """Solve a problem on tensors for which `tensors.is_traced(data)` holds."""
     if tensors.is_traced(data, gradients=False):
+        if torch.jit.is_tracing():
+            raise NotImplementedError("torch.jit.trace cannot record keyfold's operators; use torch.export")
         return call_op(problem)
     if type(problem) not in RULES or explaining.get():
         return _execute(problem)
@@ -91,4 +93,6 @@ for _name in schemas.UNPACK.keys() - {"scatter_"}:
 for _key in ("Conjugate", "Negative", "FuncTorchBatched"):
     _library.impl("scatter_", _by_copy, _key)
 
-tensors.hide_from_dynamo(kernels.real, _autograd, _by_copy, batching.rule, Keyfold.backward)
+tensors.hide_from_dynamo(
+    execute, _differentiate, kernels.real, _autograd, _by_copy, batching.rule, Keyfold.backward
+)

@@ -9,6 +9,7 @@ from torch import Tensor
 from keyfold.arrays import tensors
 from keyfold.compat.torch_scatter import _shared
 from keyfold.compat.torch_scatter._shared import check_out, expand, fresh, read_src
+from keyfold.ops.aggregate import aggregate
 from keyfold.ops.aggregate import softmax as softmax_by_rows
 from keyfold.ops.arguments import (
     flattened,
@@ -70,10 +71,10 @@ def logsumexp(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: in
     src, dim, keys = _read(_floating(src), index, dim, out, size)
     if out is None:
         return fresh(src, dim, keys, "logsumexp")[0]
+    # `out` is one more term of each group, which an empty group then keeps.
     logs = steps.reduce(steps.widen(src), dim, keys, "logsumexp", fill=-math.inf)
-    return out.copy_(
-        torch.where(logs == -math.inf, out, torch.logaddexp(out.clone(), logs.nan_to_num(math.nan, math.inf)))
-    )
+    pairs = torch.stack([logs, out.to(logs.dtype)])
+    return out.copy_(aggregate(pairs, pairs.new_zeros(2, dtype=torch.int64), "logsumexp", size=1)[0])
 
 
 def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, unbiased: bool) -> Tensor:

@@ -10,7 +10,7 @@ from keyfold.arrays import tensors
 from keyfold.compat.torch_scatter import _shared
 from keyfold.compat.torch_scatter._shared import check_out, fresh, read_src
 from keyfold.ops.aggregate import aggregate
-from keyfold.ops.arguments import read_index, replace_axis
+from keyfold.ops.arguments import read_index
 from keyfold.ops.grouping import segments
 from keyfold.problem import Index, Take
 from keyfold.route import solve
@@ -69,7 +69,7 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None) -> Tensor:
 
     def spread(rows: Tensor) -> Tensor:
         if found.batch:
-            rows = steps.cat([rows, rows.new_zeros(replace_axis(rows.shape, dim, 1))], dim)
+            rows = torch.nn.functional.pad(rows, (0, 0) * (rows.ndim - dim - 1) + (0, 1))  # the spare segment
         rows = found.join(rows)
         return found.part(solve(tensors, Take(rows, found.dim, found.keys), rows), entries)
 

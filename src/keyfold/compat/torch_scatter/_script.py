@@ -1,4 +1,4 @@
-"""The calls that TorchScript can compile and save. It sees each as one op, made of keyfold's own."""
+"""The calls that TorchScript can compile, trace and save. It sees each as one op, made of keyfold's own."""
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ for _function in (
 def scatter(
     src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, reduce: str, with_arg: bool
 ) -> tuple[Tensor, Tensor]:
-    if torch.jit.is_scripting():
+    if torch.jit.is_scripting() or torch.jit.is_tracing():
         return torch.ops.keyfold_scatter.scatter(src, index, dim, out, size, reduce, with_arg)
     return _by_index.scatter(src, index, dim, out, size, reduce, with_arg)
 
@@ -32,31 +32,31 @@ def scatter(
 def segment_coo(
     src: Tensor, index: Tensor, out: Tensor | None, size: int | None, reduce: str, with_arg: bool
 ) -> tuple[Tensor, Tensor]:
-    if torch.jit.is_scripting():
+    if torch.jit.is_scripting() or torch.jit.is_tracing():
         return torch.ops.keyfold_scatter.segment_coo(src, index, out, size, reduce, with_arg)
     return _by_index.segment_coo(src, index, out, size, reduce, with_arg)
 
 
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None) -> Tensor:
-    if torch.jit.is_scripting():
+    if torch.jit.is_scripting() or torch.jit.is_tracing():
         return torch.ops.keyfold_scatter.gather_coo(src, index, out)
     return _by_index.gather_coo(src, index, out)
 
 
 def softmax(src: Tensor, index: Tensor, dim: int, size: int | None, log: bool) -> Tensor:
-    if torch.jit.is_scripting():
+    if torch.jit.is_scripting() or torch.jit.is_tracing():
         return torch.ops.keyfold_scatter.softmax(src, index, dim, size, log)
     return _by_index.softmax(src, index, dim, size, log)
 
 
 def logsumexp(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None) -> Tensor:
-    if torch.jit.is_scripting():
+    if torch.jit.is_scripting() or torch.jit.is_tracing():
         return torch.ops.keyfold_scatter.logsumexp(src, index, dim, out, size)
     return _by_index.logsumexp(src, index, dim, out, size)
 
 
 def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, unbiased: bool) -> Tensor:
-    if torch.jit.is_scripting():
+    if torch.jit.is_scripting() or torch.jit.is_tracing():
         return torch.ops.keyfold_scatter.std(src, index, dim, out, size, unbiased)
     return _by_index.std(src, index, dim, out, size, unbiased)
 
@@ -64,12 +64,12 @@ def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | No
 def segment_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None, reduce: str, with_arg: bool
 ) -> tuple[Tensor, Tensor]:
-    if torch.jit.is_scripting():
+    if torch.jit.is_scripting() or torch.jit.is_tracing():
         return torch.ops.keyfold_scatter.segment_csr(src, indptr, out, reduce, with_arg)
     return _by_offsets.segment_csr(src, indptr, out, reduce, with_arg)
 
 
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None) -> Tensor:
-    if torch.jit.is_scripting():
+    if torch.jit.is_scripting() or torch.jit.is_tracing():
         return torch.ops.keyfold_scatter.gather_csr(src, indptr, out)
     return _by_offsets.gather_csr(src, indptr, out)

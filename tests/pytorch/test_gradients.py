@@ -1,0 +1,168 @@
+"""Derivatives of every operator, against finite differences and against one another."""
+
+import pytest
+import torch
+from calls import CALLS, GATHER, GRID, INDEX, PADDED, named, with_gradients
+from torch.autograd import gradcheck, gradgradcheck
+from torch.func import grad, hessian, jacfwd, jacrev, vmap
+from torch.testing import assert_close
+
+import keyfold as kf
+import support
+from keyfold import backends
+from keyfold.torch import termwise
+
+each_call = pytest.mark.parametrize("call", CALLS, ids=str)
+
+
+@each_call
+def test_first_and_second_derivatives(call):
+    assert gradcheck(call.function, call.inputs(), check_forward_ad=True, check_batched_grad=True)
+    assert gradgradcheck(call.function, call.inputs(), check_fwd_over_rev=True, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    "call", named("index_reduce_-prod-True", "messages-mean", "messages-prod", "bincount"), ids=str
+)
+def test_complex_derivatives(call):
+    inputs = call.inputs(torch.complex128)
+    assert gradcheck(call.function, inputs, check_forward_ad=True, fast_mode=True)
+    assert gradgradcheck(call.function, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("real", [0, 1])
+@pytest.mark.parametrize("how", ["sum", "prod"])
+def test_a_real_operand_of_a_complex_result(how, real):
+    def function(src, weights):
+        return kf.aggregate(src, INDEX, how, gather=GATHER, weights=weights, dtype=torch.complex128)
+
+    inputs = list(named("groups")[0].inputs(torch.complex128, requires_grad=False))
+    inputs[real] = inputs[real].real.clone()
+    inputs = [each.requires_grad_() for each in inputs]
+    assert gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
+    assert gradgradcheck(function, inputs, fast_mode=True)
+
+
+@each_call
+def test_transforms_agree_with_autograd(call):
+    inputs = call.inputs(requires_grad=False)
+    every = tuple(range(len(inputs)))
+    expected = torch.autograd.functional.jacobian(call.function, inputs)
+    assert_close(jacrev(call.function, every)(*inputs), expected)
+    assert_close(jacfwd(call.function, every)(*inputs), expected)
+
+    def loss(*inputs):
+        return call.function(*inputs).sin().sum()
+
+    expected = torch.autograd.functional.hessian(loss, inputs)
+    assert_close(hessian(loss, every)(*inputs), expected)
+    assert_close(jacfwd(jacfwd(loss, every), every)(*inputs), expected)
+
+
+@each_call
+def test_vmap_over_the_data(call):
+    inputs = call.inputs(batch=(3,))
+
+    def looped(*inputs):
+        return torch.stack([call.function(*each) for each in zip(*inputs, strict=True)])
+
+    assert_close(with_gradients(vmap(call.function), inputs), with_gradients(looped, inputs))
+
+
+BY_INDEX = {
+    "take": lambda x, i: kf.take(x, i),
+    "amax": lambda x, i: kf.aggregate(x, i, "amax", size=5),
+    "arg": lambda x, i: kf.aggregate(x, i, "amax", size=5, return_arg=True)[0],
+    "messages": lambda x, i: kf.aggregate(x, i, size=5, gather=i.flip(0), weights=x[:, 0]),
+    "groups": lambda x, i: kf.aggregate(x, kf.group(i, 5), "mean"),
+    "softmax": lambda x, i: kf.softmax(x, i, size=5),
+    "scatter": lambda x, i: kf.scatter(x[:5], 0, torch.stack([i, i.flip(0)], 1), x),
+    "bincount": lambda x, i: kf.bincount((i, i % 2), x[:, 0], length=(5, 2)),
+}
+
+
+@pytest.mark.parametrize("name", BY_INDEX)
+def test_per_sample_gradients_over_a_batch_of_indices(name):
+    def loss(x, index):
+        return BY_INDEX[name](x, index).sin().sum()
+
+    (x,) = named("softmax")[0].inputs(requires_grad=False)
+    expected = torch.stack([grad(loss)(x, index) for index in GRID.T])
+    assert_close(vmap(grad(loss), (None, 1))(x, GRID), expected)
+
+
+@pytest.mark.parametrize("function", [lambda i: kf.aggregate(torch.ones(6), i), kf.bincount])
+def test_vmap_refuses_a_shape_that_depends_on_the_batch(function):
+    with pytest.raises(ValueError, match="pass size= or length="):
+        vmap(function, 1)(GRID)
+
+
+@pytest.mark.parametrize("how", ["prod", "amax", "logsumexp", "mean"])
+@pytest.mark.parametrize("weights", [(6,), (6, 3), (6, 3, 4), ()])
+def test_blocks_of_columns_give_the_whole(monkeypatch, how, weights):
+    def function(src, weights):
+        index = torch.tensor([0, 1, 0, 0, 1, 0])
+        return kf.aggregate(
+            src, index, how, gather=PADDED.clamp(max=0), weights=weights, nan="omit", invalid="skip"
+        )
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((1, 3, 4), weights)]
+    whole = with_gradients(function, inputs), torch.func.jvp(function, tuple(inputs), tuple(inputs))
+    monkeypatch.setattr(termwise, "BLOCK_TERMS", 1)
+    assert_close(
+        (with_gradients(function, inputs), torch.func.jvp(function, tuple(inputs), tuple(inputs))), whole
+    )
+
+
+@pytest.mark.parametrize("call", CALLS[::3], ids=str)
+def test_triton_gives_the_same_gradients(call):
+    (place, *_) = support.TRITON
+    expected = with_gradients(call.function, call.inputs())
+    if place.device != "cpu":
+        pytest.skip("the calls hold their indices on the CPU; see test_gradients_on_a_device")
+    with backends.force("triton"):
+        assert_close(with_gradients(call.function, call.inputs()), expected)
+
+
+@pytest.mark.parametrize("how", [*support.REDUCTIONS, "logsumexp"])
+@pytest.mark.parametrize("device", support.accelerators())
+def test_gradients_on_a_device(device, how):
+    def on(device):
+        index, gather = INDEX.to(device), GATHER.to(device)
+        return lambda s, w: kf.aggregate(
+            s.to(device), index, how, fill=0, gather=gather, weights=w.to(device)
+        ).cpu()
+
+    inputs = named("groups")[0].inputs()
+    assert_close(with_gradients(on(device), inputs), with_gradients(on("cpu"), inputs))
+
+
+@pytest.mark.parametrize("call", named("messages-sum", "aggregate-amax", "softmax", "bincount"), ids=str)
+def test_autocast_changes_nothing(call):
+    expected = with_gradients(call.function, call.inputs(torch.float32))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(with_gradients(call.function, call.inputs(torch.float32)), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("how", ["mean", "amax"])
+def test_float32_weights_on_bfloat16_round_once(how):
+    src, weights = named("groups")[0].inputs(torch.float32)
+    src = src.detach().bfloat16().requires_grad_()
+    incoming = torch.linspace(-1, 2, 8).bfloat16().view(4, 2)
+
+    def gradients(src):
+        out = kf.aggregate(src, INDEX, how, gather=GATHER, weights=weights)
+        return torch.autograd.grad(out, (src, weights), incoming.to(out.dtype))
+
+    narrow, wide = gradients(src), gradients(src.float())
+    assert_close(narrow[0], wide[0].bfloat16(), rtol=0, atol=0)
+    assert_close(narrow[1], wide[1])
+
+
+@pytest.mark.parametrize("how", ["sum", "amax"])
+def test_weights_on_an_integer_source(how):
+    src, weights = torch.arange(8).view(4, 2), named("groups")[0].inputs()[1]
+    assert gradcheck(
+        lambda w: kf.aggregate(src, INDEX, how, gather=GATHER, weights=w, dtype=w.dtype), weights
+    )
