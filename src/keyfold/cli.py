@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from keyfold import demo
+from keyfold import demo, explain_command
 from keyfold.bench import command as bench
 
 
@@ -17,6 +17,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = commands.add_parser("bench", help="time keyfold beside its peers")
     bench.add_arguments(command)
     command.set_defaults(action=bench.run)
+
+    command = commands.add_parser("explain", help="print the plan of a call on a named chip, with no device")
+    explain_command.add_arguments(command)
+    command.set_defaults(action=explain_command.run)
 
     command = commands.add_parser("run", help="run a Python script with PyTorch's scatters routed to keyfold")
     command.add_argument("script", metavar="SCRIPT")

@@ -1,0 +1,136 @@
+"""Tile sizes from the capacity of the on-chip buffer, and a recipe that remembers them."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from keyfold.backends.triton.chip import Chip
+from keyfold.backends.triton.jit import device_function
+from keyfold.backends.triton.job import Job
+from keyfold.backends.triton.keys import Check, KeyStore
+from keyfold.backends.triton.recipe import Constant, Multiple, Recipe
+from keyfold.backends.triton.views import View
+from keyfold.form import Operand
+
+# Work is cut into at most this many parts, which 40, 48 and 72 cores all share evenly. Being a constant, it
+# keeps the order of additions from depending on the cores.
+PARTS = 720
+
+BLOCK_BYTES = 32  # the unit in which the buffer is addressed
+GRAIN = 64  # elements; tiles are multiples of it, so that those of every type are aligned to 32 bytes
+_RESERVE = 12 * 1024  # for scalars, which take 32 bytes each, and the scratch of the compiler's own routines
+_WARPS = 32  # Triton-Ascend's default
+
+
+@dataclass(frozen=True, eq=False)
+class Ascend(Chip):
+    """`cores` are vector cores."""
+
+    buffer_bytes: int = 0  # the unified buffer (UB) of each
+    has_wide_unsigned: bool = False  # uint16, uint32 and uint64
+
+
+class Footprint(NamedTuple):
+    """The bytes of buffer that each element of a tile takes."""
+
+    moved: int  # to or from device memory; held twice, so that one tile moves while another is worked on
+    working: int
+
+    def of(self, elements: int) -> int:
+        return elements * (2 * self.moved + self.working)
+
+    def most(self, room: int) -> int:
+        """The longest tile that fits."""
+        return max(room // self.of(GRAIN), 1) * GRAIN
+
+    def spread(self, strided: bool) -> "Footprint":
+        """Elements that lie apart in memory lie 32 bytes apart on chip, as does much that is made of them."""
+        return Footprint(4 * BLOCK_BYTES, 2 * self.working + 12 * BLOCK_BYTES) if strided else self
+
+
+def together(*parts: Footprint) -> Footprint:
+    return Footprint(sum(part.moved for part in parts), sum(part.working for part in parts))
+
+
+def room(chip: Ascend) -> int:
+    return chip.buffer_bytes - _RESERVE
+
+
+def is_strided(axis: str, *operands: Operand | None) -> bool:
+    """Whether a vector along `axis` of any of the arrays has gaps. That of a complex one's parts always has."""
+    return any(
+        each.dtype.kind == "c" or getattr(each, axis) not in (0, each.dtype.itemsize)
+        for each in operands
+        if each
+    )
+
+
+def index_operands(job: Job) -> list[Operand]:
+    return [spec.operand for spec in (*job.indices, job.gather) if spec]
+
+
+class Tiling(NamedTuple):
+    kernel: str
+    programs: int
+    tile: str
+    buffer_bytes: int  # at most
+
+
+@dataclass(eq=False)
+class Schedule(Recipe):
+    tilings: list[Tiling] = field(default_factory=list)  # one for each launch
+
+    def start(
+        self,
+        kernel: Any,
+        units: int,
+        args: tuple[Any, ...],
+        along: tuple[str, ...],
+        tile: str,
+        tile_bytes: int,
+        check: Check | None = None,
+    ) -> None:
+        """Add a launch whose vectors lie `along` these axes of its views."""
+        if units:
+            self.launch(kernel, units, *_loosened(args, along), warps=_WARPS, check=check)
+            programs = min(units, self.most_programs)
+            self.tilings.append(Tiling(kernel.__name__, programs, tile, tile_bytes + _RESERVE))
+
+
+def _loosened(arg: Any, along: tuple[str, ...]) -> Any:
+    """`arg` with only the constants that make a load a block copy, since every variant costs a compilation."""
+    if type(arg) is View:
+        strides = {axis: getattr(arg, axis) for axis in ("batch", "entry", "column")}
+        return arg._replace(
+            **{
+                axis: stride if axis in along and type(stride) is Constant else stride.value
+                for axis, stride in strides.items()
+            }
+        )
+    if type(arg) is KeyStore:
+        return arg._replace(keys=_loosened(arg.keys, along))
+    if isinstance(arg, tuple):
+        items = [_loosened(item, along) for item in arg]
+        return arg._make(items) if hasattr(arg, "_make") else tuple(items)
+    return arg.value if type(arg) in (Constant, Multiple) else arg
+
+
+@device_function
+def span(start, LENGTH: tl.constexpr):
+    """`LENGTH` places from `start`. One place is a scalar, which keeps its kernel off the vector unit."""
+    return start if LENGTH == 1 else start + tl.arange(0, LENGTH)
+
+
+@device_function
+def elements_at(vectors, at):
+    found = ()
+    for part in tl.static_range(len(vectors)):
+        found += (tl.extra.cann.extension.get_element(vectors[part], (at,)),)
+    return found
+
+
+@device_function
+def with_element(vector, at, value):
+    """The compiler does this in place, as one scalar store."""
+    return tl.extra.cann.extension.insert_slice(vector, tl.full((1,), value, vector.dtype), (at,), (1,), (1,))
