@@ -49,8 +49,8 @@ def test_half_precision_rounds_once_to_nearest_even(backend, dtype, base):
     reference.check(result, array([[base, base + 4, base + 2, base, base]], dtype))
 
 
-def test_half_precision_may_pass_its_range_on_the_way(forced):
-    result = forced.run(
+def test_half_precision_may_pass_its_range_on_the_way(backend):
+    result = backend.run(
         kf.scatter_add, array([6e4], "float16"), 0, [0] * 3, array([6e4, -6e4, -3e4], "float16")
     )
     assert result.tolist() == [3e4]

@@ -66,7 +66,8 @@ def test_each_strategy_can_be_forced(forced, rng):
     old, src, index = draw(rng, (11, 37)), draw(rng, (450, 37)), np.sort(draw_index(rng, 450, 11))
     calls = [
         (kf.index_add, old, 0, index, src),
-        (kf.index_add_, old, 0, index, src),
+        (kf.index_add_, old, 0, index[:40], src[:40]),
+        (kf.index_add, old.astype(int), 0, index, src.astype(int)),
         (kf.index_reduce, old, 0, index, src, "amax"),
         (kf.scatter_add, old.T, 1, np.repeat(index[None], 37, 0), src.T),
         (kf.scatter_add_with_sorted, old, src, index),

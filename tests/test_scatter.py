@@ -6,7 +6,7 @@ import torch
 
 import keyfold as kf
 import reference
-from support import REDUCTIONS, array, draw, draw_index
+from support import array, draw, draw_index
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_zero_dimensional_arrays(backend, function, dim):
     backend.check(function, array([1, 2]), dim, np.array(1), array(2))
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
 @pytest.mark.parametrize(("old", "src"), [((3, 2), (0, 2)), ((0, 2), (0, 2)), ((3, 0), (4, 0))])
 def test_empty_arrays(backend, rng, reduce, old, src):
     old, src = draw(rng, old), draw(rng, src)

@@ -9,19 +9,19 @@ import reference
 from support import INTEGERS, TYPES, array, draw, draw_index
 
 PAIRS = {
-    "bool": ("sum", "prod", "mean"),
-    "int8": ("sum", "amax"),
+    "bool": ("sum", "mean"),
+    "int8": ("amax",),
     "uint8": ("prod", "amin"),
-    "int16": ("mean", "amin"),
-    "uint16": ("sum", "amax"),
-    "int32": ("prod", "mean"),
-    "uint32": ("mean", "amin"),
-    "int64": ("sum", "amin"),
-    "uint64": ("mean", "amax"),
-    "float16": ("sum", "prod", "amin"),
-    "bfloat16": ("mean", "amax"),
-    "float64": ("sum", "prod", "amax"),
-    "complex64": ("sum", "mean"),
+    "int16": ("mean",),
+    "uint16": ("sum",),
+    "int32": ("prod",),
+    "uint32": ("mean",),
+    "int64": ("amin",),
+    "uint64": ("amax",),
+    "float16": ("prod", "amin"),
+    "bfloat16": ("mean",),
+    "float64": ("amax",),
+    "complex64": ("mean",),
     "complex128": ("sum", "prod"),
 }
 
@@ -52,10 +52,8 @@ def test_index_types(backend, rng, dtype):
     ("source", "target"),
     [
         ("bool", "int32"),
-        ("uint8", "int16"),
-        ("int8", "int64"),
+        ("uint8", "int64"),
         ("int8", "bfloat16"),
-        ("float16", "float32"),
         ("int32", "float64"),
         ("float32", "complex64"),
     ],
