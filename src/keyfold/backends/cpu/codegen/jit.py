@@ -1,4 +1,4 @@
-"""Compiles a kernel for one variant, through Numba's disk cache."""
+"""The three kinds of compiled function: kernels, the helpers inlined into them, and primitives in LLVM IR."""
 
 import functools
 import hashlib
@@ -6,17 +6,81 @@ import inspect
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
-from numba.extending import register_jitable
+from numba import types
+from numba.core.imputils import lower_builtin
+from numba.core.typing.templates import AbstractTemplate, infer_global
 
+from keyfold.backends.cpu.codegen.pipeline import KernelCompiler
 from keyfold.backends.cpu.codegen.records import RecordType
 
-# Kernels allocate nothing and raise nothing, so they need neither reference counts nor checks.
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-inline: Callable[[Callable[..., Any]], Callable[..., Any]] = register_jitable(forceinline=True, **_OPTIONS)
+# Kernels allocate nothing and raise nothing, so they need neither reference counts nor checks.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "pipeline_class": KernelCompiler}
+
+
+def _register(function: Any, signature_for: Callable[..., Any], lower: Callable[..., Any]) -> None:
+    class Typing(AbstractTemplate):
+        key = function
+
+        def generic(self, given: Any, keywords: Any) -> Any:
+            plain = (
+                types.int64 if isinstance(each, types.Integer) else types.unliteral(each) for each in given
+            )
+            return signature_for(*plain)
+
+    infer_global(function, types.Function(Typing))
+    lower_builtin(function, types.VarArg(types.Any))(lower)
+
+
+def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes `emit(builder, argument_types, *arguments)`, which writes IR, callable as `emit(*arguments)`.
+
+    `result` is the Numba type that it returns, or a function from the argument types to that.
+    """
+
+    def signature_for(*given: Any) -> Any:
+        return (result if isinstance(result, types.Type) else result(*given))(*given)
+
+    def register(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            value = emit(builder, signature.args, *arguments)
+            return context.get_dummy_value() if value is None else value
+
+        _register(emit, signature_for, lower)
+        return emit
+
+    return register
+
+
+def inline(helper: Function) -> Function:
+    """Makes `helper` callable from kernels, and from Python as before."""
+    return _inline(helper, lambda kind: kind)
+
+
+def shared(helper: Function) -> Function:
+    """As `inline`, for a helper that does not depend on the variant, and so is compiled only once."""
+    return _inline(helper, lambda kind: RecordType(kind.record) if isinstance(kind, RecordType) else kind)
+
+
+def _inline(helper: Function, parameter_for: Callable[[Any], Any]) -> Function:
+    @functools.cache
+    def compiled_for(parameters: tuple[Any, ...]) -> Any:
+        options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+        dispatcher = numba.njit(**options, **_OPTIONS)(helper)
+        dispatcher.compile(parameters)
+        return dispatcher.overloads[parameters]
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = compiled_for(signature.args)
+        context.add_linking_libs([result.library])
+        return context.call_internal_no_propagate(builder, result.fndesc, signature, arguments)[1]
+
+    _register(helper, lambda *given: compiled_for(tuple(map(parameter_for, given))).signature, lower)
+    return helper
 
 
 @functools.cache

@@ -8,8 +8,9 @@ from numba import types
 from numba.core import cgutils
 
 from keyfold.backends.cpu.codegen.convert import convert
-from keyfold.backends.cpu.codegen.memory import Access, Span, byte_pointer, load, store
-from keyfold.backends.cpu.codegen.records import WORD, RecordType, primitive, words
+from keyfold.backends.cpu.codegen.jit import primitive
+from keyfold.backends.cpu.codegen.memory import Span, byte_pointer, load, store
+from keyfold.backends.cpu.codegen.records import WORD, RecordType, words
 from keyfold.backends.cpu.codegen.vector import Vector, call_llvm
 from keyfold.dtypes import INT64
 
@@ -98,7 +99,7 @@ def integer_reader(name: str) -> Callable[..., Any]:
     """A primitive `(record, address, offset)` that reads an integer of the type `record.variant.<name>`."""
 
     def read(builder: Any, given: Any, record: Any, address: Any, offset: Any) -> Any:
-        access = getattr(given[0].variant, name) or Access(INT64)  # without one, the call is dead code
+        access = getattr(given[0].variant, name)
         return convert(load(builder, access, Span(address, offset))[0], INT64).value
 
     return primitive(types.int64)(read)

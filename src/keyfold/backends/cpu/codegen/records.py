@@ -5,16 +5,15 @@ carries the variant: the facts that are fixed at compile time, read as `record.v
 """
 
 import functools
+import hashlib
 from array import array
-from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.imputils import lower_builtin, lower_getattr_generic, lower_setattr_generic
-from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr, infer_global
+from numba.core.imputils import lower_cast, lower_getattr_generic, lower_setattr_generic
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import models, register_model
 
 WORD = ir.IntType(64)
@@ -58,14 +57,9 @@ class RecordType(types.Type):
         self.record, self.variant = record, variant
         super().__init__(f"{record.__name__}[{variant}]")
 
-
-class VariantType(types.Dummy):
-    def __init__(self, variant: Any) -> None:
-        self.variant = variant
-        super().__init__(f"Variant[{variant}]")
-
-
-register_model(VariantType)(models.OpaqueModel)
+    @property
+    def mangling_args(self) -> tuple[str, tuple[()]]:
+        return f"{self.record.__name__}_{hashlib.sha256(self.name.encode()).hexdigest()[:24]}", ()
 
 
 @register_model(RecordType)
@@ -79,18 +73,8 @@ class _RecordFields(AttributeTemplate):
     key = RecordType
 
     def generic_resolve(self, owner: RecordType, name: str) -> Any:
-        if name == "variant":
-            return VariantType(owner.variant)
         kind = layout(owner.record)[name][1]
         return types.int64 if kind is int else RecordType(kind)
-
-
-@infer_getattr
-class _VariantFacts(AttributeTemplate):
-    key = VariantType
-
-    def generic_resolve(self, owner: VariantType, name: str) -> Any:
-        return types.boolean if isinstance(getattr(owner.variant, name), bool) else types.int64
 
 
 def read_field(builder: Any, record: Any, pointer: Any, path: str) -> Any:
@@ -107,8 +91,6 @@ def _get_field(context: Any, builder: Any, owner: RecordType, pointer: Any, name
         # it may be read, it leaves in the loop each field that only some iterations use.
         attributes = builder.function.args[2].attributes
         attributes.dereferenceable, attributes.align = 8 * words(owner.record), 8
-    if name == "variant":
-        return context.get_dummy_value()
     offset, kind = layout(owner.record)[name]
     if kind is int:
         return read_field(builder, owner.record, pointer, name)
@@ -121,32 +103,6 @@ def _set_field(context: Any, builder: Any, signature: Any, args: Any, name: str)
     builder.store(context.cast(builder, args[1], signature.args[1], types.int64), place)
 
 
-@lower_getattr_generic(VariantType)
-def _get_fact(context: Any, builder: Any, owner: VariantType, value: Any, name: str) -> Any:
-    fact = getattr(owner.variant, name)
-    return cgutils.bool_t(fact) if isinstance(fact, bool) else WORD(fact)
-
-
-def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Makes `emit(builder, argument_types, *arguments)`, which writes LLVM IR, callable as `emit(*arguments)`.
-
-    `result` is the Numba type that it returns, or a function from the argument types to that.
-    """
-
-    def register(emit: Callable[..., Any]) -> Callable[..., Any]:
-        class Typing(AbstractTemplate):
-            key = emit
-
-            def generic(self, given: Any, keywords: Any) -> Any:
-                given = [types.int64 if isinstance(each, types.Integer) else each for each in given]
-                return (result if isinstance(result, types.Type) else result(*given))(*given)
-
-        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            value = emit(builder, signature.args, *arguments)
-            return context.get_dummy_value() if value is None else value
-
-        infer_global(emit, types.Function(Typing))
-        lower_builtin(emit, types.VarArg(types.Any))(lower)
-        return emit
-
-    return register
+@lower_cast(RecordType, RecordType)
+def _forget_variant(context: Any, builder: Any, source: RecordType, target: RecordType, pointer: Any) -> Any:
+    return pointer

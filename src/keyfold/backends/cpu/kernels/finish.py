@@ -30,7 +30,8 @@ def finish_tile(job: Job, tile: Tile) -> int:
 
     With one column the vectors run along the keys; the plan then sets the column strides to suit.
     """
-    folding, tables = job.variant, job.tables
+    folding = job.variant
+    tables = job.tables
     table, first, copies, hits = tile.table, tile.first, tile.copies, tile.hits
     batch, low, left = tile.batch, tile.low, tile.column
     if folding.hashes:

@@ -1,6 +1,6 @@
 """Turns indices of any type and stride into blocks of checked int64 keys."""
 
-from keyfold.backends.cpu.codegen.jit import inline
+from keyfold.backends.cpu.codegen.jit import shared
 from keyfold.backends.cpu.codegen.primitives import (
     call,
     integer_reader,
@@ -18,7 +18,7 @@ LINE = 64
 _value = integer_reader("values")
 
 
-@inline
+@shared
 def key_of(reader: Reader, value: int, wraps: bool, ignores: bool) -> int:
     """The rules of `Index`."""
     key = value + (value >> 63 & reader.size) if wraps else value
@@ -26,7 +26,7 @@ def key_of(reader: Reader, value: int, wraps: bool, ignores: bool) -> int:
     return pick(value == reader.ignore, DROPPED, key) if ignores else key
 
 
-@inline
+@shared
 def prefetch_bytes(address: int, start: int, stop: int, itemsize: int) -> None:
     """Ask for the items from `start` up to `stop` of an array, unless they lie too far apart to share lines."""
     if 0 < itemsize <= 16:
@@ -37,7 +37,8 @@ def prefetch_bytes(address: int, start: int, stop: int, itemsize: int) -> None:
 
 def read_index(reader: Reader, tile: Tile, into: int) -> int:
     """Write the keys of a block, row by row. Returns the highest, or BAD if any is bad."""
-    reading, values = reader.variant, reader.values
+    reading = reader.variant
+    values = reader.values
     start = values.address + tile.batch * values.batch + tile.first * values.entry
     if reading.elementwise:
         start += tile.column * values.column
@@ -60,7 +61,7 @@ def read_index(reader: Reader, tile: Tile, into: int) -> int:
     return BAD if lowest == BAD else highest
 
 
-@inline
+@shared
 def read_keys(job: Job, tile: Tile) -> int:
     """Fill `tile.keys` from all of the job's indices. Returns the highest key, or BAD, which it reports."""
     highest = DROPPED
@@ -72,7 +73,7 @@ def read_keys(job: Job, tile: Tile) -> int:
     return highest
 
 
-@inline
+@shared
 def slice_bounds(job: Job, number: int) -> tuple[int, int]:
     start = number * job.split.slice_length
     return start, min(start + job.split.slice_length, job.entries)

@@ -8,7 +8,7 @@ of wide states, and a run's tables in order.
 
 from typing import Any
 
-from keyfold.backends.cpu.codegen.jit import inline
+from keyfold.backends.cpu.codegen.jit import inline, shared
 from keyfold.backends.cpu.codegen.primitives import (
     call,
     clamp,
@@ -39,7 +39,8 @@ OUTPUTS_AHEAD = 8
 
 
 def reduce_short_runs(job: Job, task: int, worker: int) -> int:
-    folding, tile = job.variant, new_tile()
+    folding = job.variant
+    tile = new_tile()
     low = place_tile(job, tile, task) * job.split.slice_length
     batch, left, right = tile.batch, tile.column, tile.column + tile.columns
     batches = min(job.split.batches, job.batch - batch) if folding.wide else 1
@@ -123,7 +124,7 @@ def _coming_key(job: Job, run: int) -> int:
     return coming
 
 
-@inline
+@shared
 def _first_run_from(job: Job, position: int) -> int:
     starts, low, high = words_at(job.runs.starts), 0, job.runs.count
     while low < high:
@@ -132,14 +133,14 @@ def _first_run_from(job: Job, position: int) -> int:
     return low
 
 
-@inline
+@shared
 def _run(job: Job, run: int) -> tuple[int, int, int]:
     starts = words_at(job.runs.starts)
     stop = clamp(starts[run + 1], job.runs.positions)
     return clamp(starts[run], stop), stop, words_at(job.runs.outputs)[run] if job.runs.outputs else run
 
 
-@inline
+@shared
 def _table_of(job: Job, start: int, length: int, position: int, worker: int) -> int:
     """The table for the piece at `position`: one of its own, or if the run is one piece, the thread's."""
     piece_length = job.runs.piece_length
@@ -151,7 +152,7 @@ def _table_of(job: Job, start: int, length: int, position: int, worker: int) -> 
     return job.tables.address + number * job.tables.bytes
 
 
-@inline
+@shared
 def _finish_run(job: Job, tile: Tile, start: int, length: int, key: int, worker: int) -> None:
     row = new_tile()
     row.column, row.columns, row.low, row.owned, row.hits = tile.column, tile.columns, key, 1, length
@@ -178,7 +179,8 @@ def _row(job: Job, entry: int) -> int:
 @inline
 def _prefetch_term(job: Job, batch: int, position: int, column: int) -> None:
     """Ask for the same columns of a later row, and for what will be needed to find the row after that."""
-    folding, runs = job.variant, job.runs
+    folding = job.variant
+    runs = job.runs
     row = position + runs.lookahead
     if folding.ordered or folding.gathers:  # a wrong guess is harmless, so the row itself needs no bound
         row = min(row, runs.positions - 1)

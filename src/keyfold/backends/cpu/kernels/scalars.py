@@ -27,7 +27,8 @@ OUTPUTS_AHEAD, SLOTS_AHEAD = 32, 192
 
 
 def reduce_scalars(job: Job, task: int, worker: int) -> int:
-    folding, index, tile = job.variant, job.reader.values, new_tile()
+    folding = job.variant
+    index, tile = job.reader.values, new_tile()
     start, stop = slice_bounds(job, place_tile(job, tile, task))
     open_table(job, tile, task, worker)
     corner = index.address + tile.batch * index.batch

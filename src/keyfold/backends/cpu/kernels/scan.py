@@ -6,9 +6,10 @@ from llvmlite import ir
 from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from keyfold.backends.cpu.codegen.jit import primitive
 from keyfold.backends.cpu.codegen.memory import Span, load
 from keyfold.backends.cpu.codegen.primitives import integer_reader, prefetch, rarely, within, words_at
-from keyfold.backends.cpu.codegen.records import WORD, primitive
+from keyfold.backends.cpu.codegen.records import WORD
 from keyfold.backends.cpu.kernels.jobs import Job
 from keyfold.backends.cpu.kernels.keys import LINE, slice_bounds
 

@@ -15,7 +15,6 @@ from keyfold.backends.cpu.kernels.tasks import new_block, new_tile
 
 _get = integer_reader("position")
 _put = integer_writer("position")
-AHEAD = 16
 
 
 class Sorting(NamedTuple):
@@ -76,8 +75,6 @@ def place_entries(job: Job, task: int, worker: int) -> int:
     step, cursors = job.variant.step, job.tables.address + task * job.tables.bytes
     start, stop = slice_bounds(job, task)
     for entry in range(start, stop):
-        later = clamp(_get(job, job.out.address, min(entry + AHEAD, stop - 1) * step), job.runs.count) * step
-        prefetch(job.runs.order + _get(job, cursors, later) * step)
         place = clamp(_get(job, job.out.address, entry * step), job.runs.count) * step
         position = _get(job, cursors, place)
         _put(job, cursors, place, position + 1)

@@ -13,9 +13,10 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 from keyfold.backends.cpu.codegen.convert import convert
+from keyfold.backends.cpu.codegen.jit import primitive
 from keyfold.backends.cpu.codegen.memory import Access, Number, Span, converted, load, store
 from keyfold.backends.cpu.codegen.primitives import prefetch
-from keyfold.backends.cpu.codegen.records import WORD, primitive, read_field
+from keyfold.backends.cpu.codegen.records import WORD, read_field
 from keyfold.backends.cpu.codegen.vector import Vector, llvm_type
 from keyfold.backends.cpu.kernels.combine import Combiner, State, combiner_for, multiply
 from keyfold.backends.cpu.kernels.jobs import Folding, Job
@@ -254,18 +255,11 @@ def write(
     emit: Emitter, batch: Vector, key: Vector, column: Vector, active: Vector, hits: Vector, state: State
 ) -> None:
     """Finish a state and store it as the outputs from `(batch, key, column)` on."""
-    if emit.folding.out:  # else the call is dead code
-        emit.write(
-            state,
-            hits,
-            emit.offset("out", batch, key, column),
-            emit.offset("base", batch, key, column),
-            active,
-        )
+    out, base = (emit.offset(name, batch, key, column) for name in ("out", "base"))
+    emit.write(state, hits, out, base, active)
 
 
 @state_primitive()
 def write_at(emit: Emitter, offset: Vector, active: Vector, hits: Vector, state: State) -> None:
     """As `write`, in place, at an offset in bytes."""
-    if emit.folding.out:
-        emit.write(state, hits, offset, offset, active)
+    emit.write(state, hits, offset, offset, active)

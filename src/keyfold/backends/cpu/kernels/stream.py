@@ -34,7 +34,8 @@ class Staging(NamedTuple):
 
 
 def reduce_stream(job: Job, task: int, worker: int) -> int:
-    folding, index, tile = job.variant, job.reader.values, new_tile()
+    folding = job.variant
+    index, tile = job.reader.values, new_tile()
     start, stop = slice_bounds(job, place_tile(job, tile, task))
     open_table(job, tile, task, worker)
     tile.keys, tile.picked, gathered = new_block(), new_block(), new_block()
@@ -106,7 +107,8 @@ def stage(job: Job, tile: Tile) -> int:
     Direct slots, and the names in a hash map, are offsets into the output. Behind a map, row 0 takes the
     entries that are not wanted.
     """
-    staging, pitch = job.variant, job.tables.pitch
+    staging = job.variant
+    pitch = job.tables.pitch
     slots, picked = words_at(tile.keys), words_at(tile.picked)
     low, owned, hot, rows = tile.low, tile.owned, tile.hot, tile.rows
     if staging.filters:

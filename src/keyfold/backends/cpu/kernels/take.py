@@ -13,7 +13,8 @@ AHEAD = 8  # rows
 
 
 def take_rows(job: Job, task: int, worker: int) -> int:
-    folding, tile = job.variant, new_tile()
+    folding = job.variant
+    tile = new_tile()
     start, stop = slice_bounds(job, place_tile(job, tile, task))
     tile.keys = new_block()
     keys, batch, left, columns = words_at(tile.keys), tile.batch, tile.column, tile.columns
@@ -40,7 +41,8 @@ def take_rows(job: Job, task: int, worker: int) -> int:
 
 def dot_rows(job: Job, task: int, worker: int) -> int:
     """The left rows are the job's `weights`, the right rows its `src`, and the heads its batch."""
-    folding, tile = job.variant, new_tile()
+    folding = job.variant
+    tile = new_tile()
     start, stop = slice_bounds(job, task)
     tile.batch, tile.keys, gathered = 0, new_block(), new_block()
     keys, rows = words_at(tile.keys), words_at(gathered)

@@ -1,6 +1,6 @@
 """How threads share out the tasks of a job."""
 
-from keyfold.backends.cpu.codegen.jit import inline
+from keyfold.backends.cpu.codegen.jit import shared
 from keyfold.backends.cpu.codegen.primitives import atomic, call, stack_record, stack_words
 from keyfold.backends.cpu.codegen.records import offset_of
 from keyfold.backends.cpu.kernels.jobs import BLOCK, Job, Status, Tile
@@ -24,7 +24,7 @@ def work(status: Status) -> int:
     return 0
 
 
-@inline
+@shared
 def place_tile(job: Job, tile: Tile, task: int) -> int:
     """Fill in where a task works, and return the number of its slice."""
     split = job.split
