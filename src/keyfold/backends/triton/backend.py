@@ -133,26 +133,49 @@ def histogram(lib: Library, problem: Histogram) -> Array:
                 raise BadData
             length = high + 1
         rules[0] = rules[0]._replace(size=max(length, rules[0].size), strict=False)
-    job, arrays = _histogram_job(lib, problem, rules), [index.array for index in inputs]
-    out = lib.empty(arrays[0], (job.batch, job.size), problem.dtype)
-    _solve(plans.plan_scatter, job, out, problem.weights, *_UNUSED[1:], *arrays, forced=forced_strategy.get())
+    return _count(lib, problem, rules, forced_strategy.get())
+
+
+def _count(
+    lib: Library, problem: Histogram, rules: list[IndexRules], forced: str | None, extent: Array = None
+) -> Array:
+    arrays, weights = [index.array for index in problem.inputs], problem.weights
+    like, device = arrays[0], arrays[0].device
+    chip = chip_for(device)
+    plan, shape = _plan_histogram(
+        tuple(map(lib.layout, arrays)),
+        tuple(rules),
+        None if weights is None else lib.layout(weights),
+        problem.dtype,
+        _waits(lib, like, *problem.inputs),
+        extent is not None,
+        chip,
+        forced,
+    )
+    announce("triton", plan)
+    out = lib.empty(like, shape, problem.dtype)
+    run(plan.recipe, chip, device, out, weights, None, None, extent, None, None, None, *arrays)
     return out
 
 
-def _histogram_job(lib: Library, problem: Histogram, rules: list[IndexRules], measures: bool = False) -> Job:
-    arrays, bins = [index.array for index in problem.inputs], math.prod([each.size for each in rules])
-    return Job(
-        arrays[0].shape[0],
-        arrays[0].shape[1],
-        1,
-        bins,
-        dense(problem.dtype, bins),
-        None if problem.weights is None else _operand(lib.layout(problem.weights), 0, 1),
-        tuple([_spec(lib.layout(array), each) for array, each in zip(arrays, rules, strict=True)]),
-        _waits(lib, arrays[0], *problem.inputs),
-        histogram=True,
-        measures=measures,
+@_cached
+def _plan_histogram(
+    layouts: tuple[Layout, ...],
+    rules: tuple[IndexRules, ...],
+    weights: Layout | None,
+    dtype: DType,
+    waits: bool,
+    measures: bool,
+    chip: Chip,
+    forced: str | None,
+) -> tuple[Plan, tuple[int, int]]:
+    (batch, entries), bins = layouts[0][1], math.prod([each.size for each in rules])
+    src = _operand(weights, 0, 1) if weights else None
+    indices = tuple(map(_spec, layouts, rules))
+    job = Job(
+        batch, entries, 1, bins, dense(dtype, bins), src, indices, waits, histogram=True, measures=measures
     )
+    return (chip.planners or plans).plan_scatter(job, chip, forced), (batch, bins)
 
 
 def _count_and_measure(lib: Library, problem: Histogram) -> tuple[Array, int | None]:
@@ -166,9 +189,8 @@ def _count_and_measure(lib: Library, problem: Histogram) -> tuple[Array, int | N
     plain = problem.weights is None and problem.dtype is INT64 and index.invalid != "skip"
     if not plain or index.size >= guess or explaining.get() or forced_strategy.get() not in (None, "private"):
         return None, None
-    job = _histogram_job(lib, problem, [IndexRules(guess, False, index.ignore)], measures=True)
-    table, extent = lib.empty(values, (1, guess), INT64), lib.full(values, (), 0, INT32)
-    _solve(plans.plan_scatter, job, table, None, None, None, extent, *_UNUSED[4:], values, forced="private")
+    extent = lib.full(values, (), 0, INT32)
+    table = _count(lib, problem, [IndexRules(guess, False, index.ignore)], "private", extent)
     length = int(extent)
     if length < 0:  # `TOO_FAR`
         return None, None
@@ -178,7 +200,7 @@ def _count_and_measure(lib: Library, problem: Histogram) -> tuple[Array, int | N
 def ravel(lib: Library, problem: Ravel) -> Array:
     arrays = [index.array for index in problem.indices]
     out = lib.empty(arrays[0], arrays[0].shape, INT64)
-    _solve(plans.plan_ravel, _flat_job(lib, out, *problem.indices), out, *_UNUSED, *arrays, announced=False)
+    _solve(plans.plan_ravel, _flat_job(lib, out, *problem.indices), out, *_UNUSED, *arrays)
     return out
 
 
@@ -212,19 +234,17 @@ def _plan_bounds(index: IndexSpec, shape: tuple[int, int], chip: Chip) -> tuple[
     return recipe, record_bounds(recipe, chip, index, *shape)
 
 
-def _solve(
-    planner: Callable[..., Plan], job: Job, out: Array, *arrays: Array, announced: bool = True, **choices: Any
-) -> None:
+def _solve(planner: Callable[[Job, Chip], Plan], job: Job, out: Array, *arrays: Array) -> None:
     chip = chip_for(out.device)
-    plan = _plan(planner, job, chip, **choices)
-    if announced:
+    plan = _plan(planner, job, chip)
+    if planner is not plans.plan_ravel:  # it only prepares a scatter, whose plan is the one to explain
         announce("triton", plan)
     run(plan.recipe, chip, out.device, out, *arrays)
 
 
 @_cached
-def _plan(planner: Callable[..., Plan], job: Job, chip: Chip, **choices: Any) -> Plan:
-    return getattr(chip.planners or plans, planner.__name__)(job, chip, **choices)
+def _plan(planner: Callable[[Job, Chip], Plan], job: Job, chip: Chip) -> Plan:
+    return getattr(chip.planners or plans, planner.__name__)(job, chip)
 
 
 def _flat_job(lib: Library, out: Array, *indices: Index) -> Job:

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, disable-error-code="assignment"
+# mypy: allow-untyped-defs, disable-error-code="assignment, misc"
 """The reductions. Kernels know none of them: they `lift` terms into states, `merge` those and `finish` one.
 
 A state is a tuple of tensors. It ends with the number of its terms if `Rule.counts` is set.

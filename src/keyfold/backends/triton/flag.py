@@ -31,7 +31,7 @@ class HostFlag:
 
     def __init__(self, device: torch.device) -> None:
         self.word = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
-        self._value = memoryview(self.word.numpy())
+        self._value = self.word.numpy()
         self._checked = torch.cuda.Event()
         self._device = device
 

@@ -126,7 +126,9 @@ def options(step: Launch) -> dict[str, Any]:
         "enable_fp_fusion": False,
         "debug": step.asserts,
         "sanitize_overflow": False,
-    } | ({"maxnreg": step.registers} if step.registers else {})
+        # Given no limit, NVIDIA's assembler picks a low one of its own, and spills. Others ignore this.
+        "maxnreg": step.registers or min(2048 // step.warps, 255),
+    }
 
 
 _binaries: dict[Any, Any] = {}

@@ -26,12 +26,12 @@ from keyfold.backends.triton.keys import (
 from keyfold.backends.triton.nvidia.shared import SPARE_BYTES
 from keyfold.backends.triton.recipe import Buffer, Constant, Recipe, Slot
 from keyfold.backends.triton.sweeps import Entries, Sweep, finish_cells, tally_entries, tally_lanes
-from keyfold.backends.triton.tally import Table, Tally
-from keyfold.backends.triton.views import Block, Extents, ceil_div, cover, power_of_two
+from keyfold.backends.triton.tally import Table, Tally, term_bits
+from keyfold.backends.triton.views import Block, Extents, ceil_div, cover
 from keyfold.backends.triton.words import Words
 from keyfold.dtypes import INT64, UINT8, UINT32, DType
 
-_WARPS = 16  # of a program with a table of its own
+_THREADS = 512  # of a program with a table of its own
 _COPIES_BYTES = 64 * 1024  # up to which a private table is replicated
 
 
@@ -46,8 +46,8 @@ def record_private(recipe: Recipe, chip: Chip, job: Job, rule: Rule, tally: Tall
 def _record_common(recipe: Recipe, chip: Chip, job: Job, rule: Rule, tally: Tally, private: bool) -> None:
     counts_into_out = tally.encoding == "ones" and job.out == dense(INT64, job.size)
     common = _record_cleared(recipe, job, tally, counts_into_out)
-    warps = _WARPS if private else 1
-    _, block, units = _cover(chip, job, warps * (4 if private else 8))
+    warps = _warps(chip) if private else 1
+    _, block, units = _cover(chip, job, 4 * _THREADS if private else 8 * chip.threads)
     first = Sweep(rule, tally, tally.peaks, tally.planes > 0, block, 0, measures=job.measures)
     table, resources = common, {}
     if private:
@@ -58,9 +58,8 @@ def _record_common(recipe: Recipe, chip: Chip, job: Job, rule: Rule, tally: Tall
         units = min(units, resident, ceil_div(job.terms, size // 8 + 1))
         table, shared = _own_table(recipe, chip, job, tally, job.outputs, copies, units)
         # Counts are bound by memory, which takes two programs on a core to keep busy.
-        # Left without a limit, the assembler picks a lower one of its own, and spills.
-        resources = {"shared_bytes": shared, "registers": (128 if job.src else 64) if shared else 0}
-        first = _with_wide_loads(chip, job, first)
+        resources = {"shared_bytes": shared, "registers": 64 if job.src is None else 0}
+        first = _with_wide_loads(chip, job, replace(first, words=_elements(chip, 2 * _THREADS)))
     check, extent = check_for(job), Buffer(Slot.ARG, UINT32) if job.measures else None
     for sweep in _split(first):
         args = table, common, _entries(chip, job), check, extent, sweep
@@ -83,7 +82,7 @@ def owned_block(chip: Chip, job: Job, tally: Tally) -> Block | None:
     if not chip.fits_tiles:  # rather more programs than idle cores
         lanes = min(lanes, job.batch * job.width // chip.cores)
     lanes = _power_below(lanes)
-    room = _elements(chip, 4 * _WARPS)
+    room = _elements(chip, 4 * _THREADS)
     _, block, _ = cover(chip, job.batch, max(job.entries, job.size), min(job.width, lanes, 32), room)
     batches = min(block.batches, lanes // block.columns)
     return Block(batches, block.entries * (1 if chip.fits_tiles else block.batches // batches), block.columns)
@@ -99,9 +98,9 @@ def record_owned(recipe: Recipe, chip: Chip, job: Job, rule: Rule, tally: Tally)
     units = ceil_div(job.batch, block.batches) * ceil_div(job.width, block.columns)
     units = units if chip.has_shared else min(units, 2 * chip.cores)  # each has a table in the workspace
     table, shared = _own_table(recipe, chip, job, tally, block.batches * job.size * block.columns, 1, units)
-    sweeps = _split(Sweep(rule, tally, tally.peaks, tally.planes > 0, block, _elements(chip, 2 * _WARPS)))
+    sweeps = _split(Sweep(rule, tally, tally.peaks, tally.planes > 0, block, _elements(chip, 2 * _THREADS)))
     args = target_for(job, not job.in_place), table, _entries(chip, job), check, *[*sweeps, None][:2]
-    recipe.launch(tally_lanes, units, *args, warps=_WARPS, check=check, shared_bytes=shared)
+    recipe.launch(tally_lanes, units, *args, warps=_warps(chip), check=check, shared_bytes=shared)
 
 
 def _power_below(limit: int) -> int:
@@ -109,13 +108,16 @@ def _power_below(limit: int) -> int:
     return 1 << max(limit.bit_length() - 1, 0)
 
 
-def _elements(chip: Chip, per_lane: int) -> int:
-    """Of a tile that has `per_lane` for each thread of one warp."""
-    return chip.block if chip.fits_tiles else per_lane * chip.threads
+def _warps(chip: Chip) -> int:
+    return ceil_div(_THREADS, chip.threads)
 
 
-def _cover(chip: Chip, job: Job, per_lane: int) -> tuple[Extents, Block, int]:
-    return cover(chip, job.batch, job.entries, job.width, _elements(chip, per_lane))
+def _elements(chip: Chip, on_gpu: int) -> int:
+    return chip.block if chip.fits_tiles else on_gpu
+
+
+def _cover(chip: Chip, job: Job, on_gpu: int) -> tuple[Extents, Block, int]:
+    return cover(chip, job.batch, job.entries, job.width, _elements(chip, on_gpu))
 
 
 def _entries(chip: Chip, job: Job) -> Entries:
@@ -124,11 +126,17 @@ def _entries(chip: Chip, job: Job) -> Entries:
 
 def _with_wide_loads(chip: Chip, job: Job, sweep: Sweep) -> Sweep:
     """Plain counts have registers to spare, which they fill with loads in flight."""
-    itemsizes = [index.operand.dtype.itemsize for index in job.indices]
-    each = 4 if job.src else max(min(64 // power_of_two(sum(itemsizes)), 32 // len(itemsizes)), 4)
-    bulk = _cover(chip, job, _WARPS * _power_below(each))[1]
-    vector = min(chip.load_bytes // itemsizes[0], _power_below(each))
-    return replace(sweep, words=_elements(chip, 2 * _WARPS), vector=vector, bulk=bulk)
+    operands = [index.operand for index in job.indices]
+    itemsize = operands[0].dtype.itemsize
+    # Any other tile might change its layout on the way, through as much shared memory as it is large.
+    alike = all(each.entry == each.dtype.itemsize == itemsize for each in operands)
+    if not alike or job.width > 1 or sweep.block.batches > 1 or not (chip.has_shared or chip.fits_tiles):
+        return sweep
+    each = 4 if job.src else max(_power_below(min(64 // itemsize, 32) // len(operands)), 4)
+    bulk = _cover(chip, job, _THREADS * each)[1]
+    return replace(
+        sweep, vector=min(chip.load_bytes // itemsize, each), bulk=bulk if bulk.batches == 1 else None
+    )
 
 
 def _split(sweep: Sweep) -> list[Sweep]:
@@ -139,7 +147,7 @@ def _split(sweep: Sweep) -> list[Sweep]:
 
 
 def _table(job: Job, cells: int, peaks: Words | None, sums: Words | None, narrow: bool) -> Table:
-    return Table(peaks, sums, cells, 63 - job.entries.bit_length(), narrow)
+    return Table(peaks, sums, cells, term_bits(job.entries), narrow)
 
 
 def _lengths(tally: Tally, cells: int) -> list[tuple[DType | None, int]]:

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, disable-error-code="assignment"
+# mypy: allow-untyped-defs, disable-error-code="assignment, annotation-unchecked"
 """Reductions as integer atomics: how terms are written into a table, and read back as states.
 
 A table has a cell for each output, with up to one `peak` word (an unsigned maximum) and several planes of
@@ -61,6 +61,11 @@ class Table(NamedTuple):
     cells: int
     bits: int  # of a term in fixed point
     narrow: bool  # every slot fits in 32 bits
+
+
+def term_bits(entries: int) -> int:
+    """The bits of a word that a term in fixed point may fill, so that no sum overflows."""
+    return 63 - entries.bit_length()
 
 
 def tally_for(job: Job, rule: Rule) -> Tally | None:

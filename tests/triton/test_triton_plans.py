@@ -1,0 +1,157 @@
+"""What the planner picks for a GPU, and what a call asks of the host. Nothing here runs a kernel."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import keyfold as kf
+from keyfold import backends
+from keyfold.backends.triton import flag, launch
+from keyfold.backends.triton.chip import H100, MI300, force_chip
+from keyfold.backends.triton.keys import alarm
+from keyfold.backends.triton.recipe import Launch, Recipe
+from keyfold.dtypes import INT16, INT32, INT64, UINT8
+from keyfold.faults import BadData
+
+
+def data(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype)
+
+
+def index(*shape, dtype=torch.int64):
+    return torch.empty(shape, dtype=dtype)
+
+
+def groups(size, entries):
+    return kf.Groups(index(size + 1), index(entries, dtype=torch.int32), index(entries, dtype=torch.int32))
+
+
+def plan(function, *args, chip=H100, **options):
+    with backends.force("triton"), force_chip(chip):
+        return kf.explain(function, *args, **options).plan
+
+
+def steps(plan):
+    return [str(step).split()[0] for step in plan.recipe.steps]
+
+
+CALLS = {
+    "counts": lambda n, **o: plan(kf.bincount, index(n), length=256, **o),
+    "tokens": lambda n, **o: plan(kf.bincount, index(n), length=50257, **o),
+    "many bins": lambda n, **o: plan(kf.bincount, index(n), length=2**20, **o),
+    "weights": lambda n, **o: plan(kf.bincount, index(n), data(n), length=1000, **o),
+    "points": lambda n, **o: plan(kf.aggregate, data(n, 3), index(n), size=2**17, **o),
+    "rows": lambda n, **o: plan(kf.index_add_, data(4096, 32), 0, index(n), data(n, 32), **o),
+    "sorted": lambda n, **o: plan(kf.scatter_add_with_sorted, data(4096, 32), data(n, 32), index(n), **o),
+    "groups": lambda n, **o: plan(kf.aggregate, data(n, 32), groups(4096, n), **o),
+    "elements": lambda n, **o: plan(kf.scatter_add, data(512, 4096), 1, index(512, n // 512), 1, **o),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy", "launches"),
+    [
+        ("counts", "private", ["zero_", "tally_entries"]),
+        ("tokens", "private", ["zero_", "tally_entries"]),
+        ("many bins", "atomic", ["zero_", "tally_entries"]),
+        ("weights", "private", ["zero_", "tally_entries", "finish_cells"]),
+        ("points", "atomic", ["zero_", "tally_entries", "finish_cells"]),
+        ("rows", "sort", ["read_keys", "sort_keys", "find_offsets", *["fold_pieces"] * 3, "fold_runs"]),
+        ("sorted", "sorted", ["read_keys", "find_offsets", *["fold_pieces"] * 3, "fold_runs"]),
+        ("groups", "grouped", [*["fold_pieces"] * 3, "fold_runs"]),
+        ("elements", "owned", ["tally_lanes"]),
+    ],
+)
+def test_large_calls(name, strategy, launches):
+    chosen = CALLS[name](2**22)
+    assert (chosen.strategy, steps(chosen)) == (strategy, launches)
+
+
+def test_small_calls_are_one_launch():
+    assert steps(CALLS["counts"](4096)) == ["tally_lanes"]
+    assert steps(plan(kf.index_add, data(2708, 64), 0, index(10556), data(10556, 64))) == ["tally_lanes"]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_new_length_compiles_nothing(name):
+    def variants(entries):
+        launches = [step for step in CALLS[name](entries).recipe.steps if isinstance(step, Launch)]
+        return {(launch.specialise(step, True), tuple(launch.options(step).items())) for step in launches}
+
+    lengths = [2**22 + 8192 * k for k in (1, 7, 300)] if name == "elements" else [2**22, 2**22 + 1, 7654321]
+    first, *others = map(variants, lengths)
+    assert all(each == first for each in others)
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("entries", [4096, 2**22])
+def test_the_arithmetic_is_the_same_on_every_gpu(name, entries):
+    def arithmetic(chip):
+        chosen = CALLS[name](entries, chip=chip)
+        return chosen.reasons[1:], chosen.strategy == "direct"  # the second reason names a table's encoding
+
+    chips = replace(H100, cores=1), replace(H100, table_bytes=36 * 1024), MI300
+    assert all(arithmetic(chip) == arithmetic(H100) for chip in chips)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(256, UINT8), (65536, INT16), (65537, INT32), (2**31 + 1, INT64)]
+)
+def test_keys_are_sorted_in_the_narrowest_type(size, dtype):
+    chosen = plan(kf.aggregate, data(2**20, 1, dtype=torch.uint8), index(2**20), "prod", size=size)
+    assert chosen.recipe.steps[1].args[0].dtype is dtype
+
+
+@pytest.mark.parametrize("reduce", ["sum", "prod", "mean", "amin", "amax"])
+@pytest.mark.parametrize("entries", [1, 100, 5000])
+def test_a_sparse_update_costs_nothing_of_the_targets_size(reduce, entries):
+    def cost(size):
+        args = data(16, size), 1, index(16, entries), data(16, entries), reduce
+        recipe = plan(kf.scatter_reduce_, *args, include_self=False).recipe
+        return recipe.workspace, [str(step) for step in recipe.steps]
+
+    assert cost(2**17) == cost(2**24)
+
+
+def test_rows_take_no_memory_of_the_terms_size():
+    assert CALLS["rows"](2**22).recipe.workspace < 16 * 2**22
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """What `launch.run` does with a flag in pinned memory, on a stand-in for CUDA."""
+    log, zeros = [], torch.zeros
+    event = SimpleNamespace(record=lambda: log.append("record"), synchronize=lambda: log.append("wait"))
+    monkeypatch.setattr(torch.cuda, "Event", lambda: event)
+    monkeypatch.setattr(torch, "zeros", lambda *args, pin_memory, **options: zeros(*args, **options))
+    monkeypatch.setattr(flag, "_idle", {})
+    monkeypatch.setattr(launch, "flag_for", lambda chip, device: flag.flag_for(chip, torch.device("cuda", 0)))
+    monkeypatch.setattr(launch, "launch", lambda step, addresses, variant: step.kernel(log, addresses))
+    return log
+
+
+def _update(check):
+    recipe = Recipe(1)
+    recipe.launch(check, 1, check=alarm(waits=True))
+    recipe.launch(lambda log, addresses: log.append("prepare"), 1)
+    recipe.await_check()
+    recipe.launch(lambda log, addresses: log.append("write"), 1)
+    launch.run(recipe, H100, torch.device("cpu"))
+
+
+def test_one_wait_for_the_check_alone_and_no_write_before_it(events):
+    _update(lambda log, addresses: log.append("check"))
+    assert events == ["check", "record", "prepare", "wait", "write"]
+
+
+def test_a_raised_flag_stops_the_write_and_is_clear_for_the_next_call(events):
+    _update(lambda log, addresses: None)
+    (held,) = flag._idle[torch.device("cuda", 0)]
+    with pytest.raises(BadData):
+        _update(lambda log, addresses: held.word.fill_(addresses[1] == held.word.data_ptr()))
+    assert events.count("write") == 1
+    _update(lambda log, addresses: None)
+    assert events.count("write") == 2
+    assert flag._idle[torch.device("cuda", 0)] == [held]
