@@ -37,6 +37,7 @@ def test_a_run_reports_in_every_format(tmp_path, capsys):
         ours = [each["seconds"] for each in case["timings"] if each["group"] == "keyfold"]
         peers = [each["seconds"] for each in case["timings"] if each["group"] != "keyfold"]
         assert len(ours) == 2
+        assert case["floor"] == pytest.approx(case["moved_bytes"] / run["bandwidth"])
         assert case["ratio"] == pytest.approx(min(peers) / max(ours))
     headline = statistics.geometric_mean(case["ratio"] for case in run["cases"])
     assert run["summary"]["Headline"]["ratio"] == pytest.approx(headline)
@@ -57,6 +58,12 @@ def test_a_wrong_result_of_keyfold_fails_the_run_and_earns_no_ratio(monkeypatch,
     assert main([*TINY, "--filter", "256 bins int64", "--json", str(tmp_path / "run.json")]) == 1
     assert "(wrong)" in capsys.readouterr().out
     assert json.loads((tmp_path / "run.json").read_text())["cases"][0]["ratio"] is None
+
+
+def test_a_case_that_needs_an_absent_package_is_left_out(monkeypatch, capsys):
+    monkeypatch.setattr(registry, "is_installed", lambda name: False)
+    assert main([*TINY, "--filter", "^torch_scatter|expert combine.$"]) == 0
+    assert "left out: ml_dtypes, torch, torch_scatter." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("shape", "cases"), [((2, 300), 2), ((3, 100), 1)])

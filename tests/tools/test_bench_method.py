@@ -24,7 +24,7 @@ TINY = Settings(scale=0.0005)
 def session():
     machine = Machine("cpu")
     machine.cache_bytes = 1  # one copy of the inputs
-    return measure.Session(machine, Inputs(TINY), 1e10, measure.Pace(1e-9, 1, 1, 0))
+    return measure.Session(machine, Inputs(TINY), measure.Pace(1e-9, 1, 1, 0))
 
 
 def test_index_patterns():
@@ -149,7 +149,7 @@ def test_rounds(session, monkeypatch):
         "raises": ("failed", 0),
     }
     assert result.ratio() == pytest.approx(2)
-    assert result.floor == pytest.approx(1000 / session.bandwidth)
+    assert result.moved_bytes == 8 * (100 + 25)
     assert len(set(seen)) == 4
 
 

@@ -61,7 +61,9 @@ def run(args: argparse.Namespace) -> int:
     except ValueError as error:
         sys.exit(f"keyfold bench: {error}")
     pace = measure.QUICK if args.quick else measure.FULL
-    session = measure.Session(machine, Inputs(settings), machine.bandwidth(1 if args.quick else scale), pace)
+    session = measure.Session(machine, Inputs(settings), pace)
+    probe = min(1, 8 * scale)  # only a toy run reads too little to leave the cache
+    bandwidth = machine.bandwidth(probe)
 
     results = []
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
@@ -72,12 +74,14 @@ def run(args: argparse.Namespace) -> int:
             progress.update(task, description=case.title, completed=done, refresh=True)
             if not case.family.headline and case.family is not cases[done - 1].family:
                 session.inputs.clear()
-            result = case.family.measure(case.workload, session)
-            result.family, result.case = case.family.name, case.name
-            results.append(result)
+            results.append(case.measure(session))
 
+    session.inputs.clear()
+    bandwidth = max(bandwidth, machine.bandwidth(probe))  # twice, in case the machine was busy once
+    for result in results:
+        result.floor = result.moved_bytes and result.moved_bytes / bandwidth
     options = {"seed": args.seed, "scale": scale, "quick": args.quick}
-    report = Report(machine.describe(), session.bandwidth, options, results)
+    report = Report(machine.describe(), bandwidth, options, results)
     report.show(Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH), args.peers)
     if args.json:
         args.json.write_text(report.json(), encoding="utf-8")

@@ -15,7 +15,7 @@ from keyfold.bench.expected import Expected
 from keyfold.bench.inputs import Inputs
 from keyfold.bench.machine import Machine, to_host
 from keyfold.bench.results import YARDSTICK, Result, Timing
-from keyfold.bench.workload import Call, Contender, Operands, Workload, contenders, is_installed
+from keyfold.bench.workload import Call, Contender, Operands, Workload, contenders
 
 _MAX_COPIES = 2048
 _SLOW = 2.5  # times the fastest of its group, beyond which a peer gets no second round
@@ -41,7 +41,6 @@ class Session:
 
     machine: Machine
     inputs: Inputs
-    bandwidth: float
     pace: Pace
 
 
@@ -95,16 +94,12 @@ class _Copies:
 
 
 def compare(workload: Workload, session: Session, with_peers: bool = True) -> Result:
-    result = Result(
-        workload=repr(workload), missing=[name for name in workload.needs if not is_installed(name)]
-    )
-    if result.missing:
-        return result
+    result = Result(workload=repr(workload))
     machine = session.machine
     if machine.device == "cuda":
         machine.module("torch").compiler.reset()  # past its limit of recompilations it would run eagerly
     copies = _Copies(workload, session, rotate=True)
-    result.floor = copies.moved_bytes and copies.moved_bytes / session.bandwidth
+    result.moved_bytes = copies.moved_bytes
     expected = workload.expected(copies.first("numpy"))
     runners = []
     for contender in contenders(workload, machine.device):

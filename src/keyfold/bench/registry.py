@@ -11,6 +11,7 @@ from keyfold.bench.measure import Session, compare
 from keyfold.bench.results import Result
 from keyfold.bench.settings import Settings
 from keyfold.bench.sweep import power, sweep
+from keyfold.bench.workload import is_installed
 from keyfold.bench.workloads import row_peers  # noqa: F401  (it enters the peers of Rows)
 from keyfold.bench.workloads.chunked import Chunked
 from keyfold.bench.workloads.counts import Counts, SmallCounts
@@ -45,6 +46,14 @@ class Case:
     @property
     def title(self) -> str:
         return f"{self.family.name}: {self.name}"
+
+    def measure(self, session: Session) -> Result:
+        needs = [*getattr(self.workload, "needs", ())]
+        if getattr(self.workload, "dtype", None) == "bfloat16":
+            needs.append("ml_dtypes")
+        missing = [name for name in needs if not is_installed(name)]
+        result = Result(missing=missing) if missing else self.family.measure(self.workload, session)
+        return replace(result, family=self.family.name, case=self.name)
 
 
 def _counts(s: Settings) -> Cases:

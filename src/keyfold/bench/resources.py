@@ -105,7 +105,7 @@ def _peak_bytes(workload: Any, settings: Settings, threads: int) -> int:
     import keyfold
 
     machine = Machine(settings.device, threads)
-    call = bound_keyfold(workload, Session(machine, Inputs(settings), 0, QUICK), _library(settings))
+    call = bound_keyfold(workload, Session(machine, Inputs(settings), QUICK), _library(settings))
     if not settings.on_host:
         memory = getattr(machine.module("torch"), settings.device)
         before = memory.memory_allocated()

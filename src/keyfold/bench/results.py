@@ -38,7 +38,8 @@ class Result:
     case: str = ""
     workload: str = ""  # with the sizes that were run, which the seed and the scale may have moved
     timings: list[Timing] = field(default_factory=list)
-    floor: float | None = None
+    moved_bytes: int | None = None
+    floor: float | None = None  # seconds; it is filled in at the end, when the bandwidth is best known
     figures: list[Figure] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # modules that are not installed
 

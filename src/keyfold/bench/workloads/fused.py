@@ -100,7 +100,7 @@ class GridAt(Workload):
         return [scattered(keys, a.values.take, a.target.shape, "float32", dim=None, start="with self")]
 
     def moved_bytes(self, a: Operands) -> int:
-        return a.y.nbytes + a.x.nbytes + a.values.nbytes + 2 * a.target.nbytes
+        return a.y.nbytes + a.x.nbytes + a.values.nbytes + 2 * min(a.target.nbytes, a.values.nbytes)
 
     def keyfold(self, a: Operands) -> Call:
         def call() -> Any:
