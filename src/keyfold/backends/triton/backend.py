@@ -44,7 +44,7 @@ def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) 
         problem.reduce,
         problem.include_self,
         problem.in_place,
-        _fill_bits(repr(target.fill), target.dtype) if fresh else (0, 0),
+        _fill_bits(target.fill, repr(target.fill), target.dtype) if fresh else (0, 0),
         problem.omit_nan,
         problem.return_arg,
         chip,
@@ -276,9 +276,8 @@ def _operand(layout: Layout, batch: int | None, entry: int, column: int | None =
 
 
 @_cached
-def _fill_bits(fill: str, dtype: DType) -> tuple[int, int]:
-    """`fill` comes as text, which tells -0.0 from 0.0 and finds a NaN in the cache."""
-    number = complex(fill) if dtype.kind == "c" else float(fill) if dtype.inexact else int(fill)
-    value = tensors.full(torch.empty(0, device="cpu"), (1,), number, dtype)
+def _fill_bits(fill: complex, text: str, dtype: DType) -> tuple[int, int]:
+    """`text` is the fill's `repr`, by which the cache tells -0.0 from 0.0."""
+    value = tensors.full(torch.empty(0, device="cpu"), (1,), fill, dtype)
     bits = value.view(tensors.NATIVE[BY_NAME[f"int{8 * dtype.real.itemsize}"]]).tolist()
     return bits[0], bits[-1]
