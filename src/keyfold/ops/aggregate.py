@@ -145,16 +145,24 @@ def _softmax(lib: Library, src: Array, keys: Index, dim: int, log: bool) -> Arra
     def spread(values: Array, dim: int = dim) -> Array:
         return solve(lib, Take(values, dim, checked), values)
 
-    shifted = src - spread(reduced(lib.detach(src), keys, "amax"))
+    def over(spent: Array) -> dict[str, Array]:
+        """Has a step write over an array that is no longer needed, which saves a new one's page faults."""
+        return {} if traced else {"out": spent}
+
+    traced = lib.is_traced([src])
+    peaks = spread(reduced(lib.detach(src), keys, "amax"))
+    shifted = xp.subtract(src, peaks, **over(peaks))
     kept = None
     if keys.invalid == "skip" or isinstance(keys.values, Groups):
         ones = lib.full(src, (keys.size,), 1, dtype)
         kept = (spread(ones, 0) > 0).reshape(replace_axis((1,) * src.ndim, dim, keys.shape[0]))
         shifted = xp.where(kept, shifted, -math.inf)
-    powers = xp.exp(shifted)
+    powers = xp.exp(shifted) if log else xp.exp(shifted, **over(shifted))
     totals = reduced(powers, checked, "sum")
     totals = xp.where(totals == 0, 1, totals)  # an empty group must not put NaN into a gradient
-    return shifted - spread(xp.log(totals)) if log else powers * spread(1 / totals)
+    if log:
+        return xp.subtract(shifted, spread(xp.log(totals)), **over(shifted))
+    return xp.multiply(powers, spread(1 / totals), **over(powers))
 
 
 def _read_src(lib: Library, value: Any, like: Array, result: DType | None) -> Array:
