@@ -112,6 +112,12 @@ def test_listing_builds_nothing_and_has_the_sweep_only_on_request(monkeypatch, c
         assert any(title.startswith("Sweep") for title in titles) == has_sweep
 
 
+def test_npu_has_no_float64_cases(capsys):
+    main(["bench", "--list", "--device", "npu", "--filter", "sweep|weighted"])
+    titles = capsys.readouterr().out
+    assert "float32" in titles and "float64" not in titles
+
+
 def test_a_seed_moves_sizes_by_up_to_a_quarter_and_a_device_takes_four_times_the_entries():
     def sizes(**settings):
         cases = registry.select(Settings(**settings), re.compile("^Rows"))

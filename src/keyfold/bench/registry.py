@@ -243,6 +243,8 @@ def select(settings: Settings, pattern: re.Pattern | None = None) -> list[Case]:
     chosen = []
     for family in FAMILIES if settings.own is None else (OWN_INDEX,):
         cases = [Case(family, *case) for case in family.cases(settings)]
+        if settings.device == "npu":  # Ascend has no float64
+            cases = [case for case in cases if getattr(case.workload, "dtype", None) != "float64"]
         if not (family.default or (pattern and family.name.lower() in pattern.pattern.lower())):
             continue
         if pattern:
