@@ -33,6 +33,15 @@ def test_fill_is_never_a_term(backend, fill):
         backend.check(kf.aggregate, array([-1, -2]), [1, 1], reduce, fill=fill)
 
 
+def test_fill_may_be_a_zero_dimensional_array(backend):
+    src = backend.put(array([3, 2]))
+    assert kf.aggregate(src, [1, 1], fill=src.min()).tolist() == [2, 5]
+
+
+def test_an_empty_list_of_weights_suits_integers():
+    reference.check(kf.aggregate(array([1], "int64"), [], size=1, gather=[], weights=[]), array([0], "int64"))
+
+
 @pytest.mark.parametrize("dim", [0, 1, -1])
 def test_every_axis(backend, rng, dim):
     src = draw(rng, (4, 5, 6))
@@ -166,3 +175,8 @@ def test_softmax_of_special_and_dropped_entries(backend, log):
     backend.check(kf.softmax, src, index, size=6, log=log, invalid="skip")
     backend.check(kf.softmax, src[:0], index[:0], log=log)
     backend.check(kf.softmax, src[:2], [-1, -1], log=log, invalid="skip")
+
+
+def test_softmax_trips_no_floating_point_trap():
+    with np.errstate(all="raise"):
+        assert kf.softmax(array([0, -20, -np.inf], "float16"), [0, 0, 0]).tolist() == [1, 0, 0]

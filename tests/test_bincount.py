@@ -66,6 +66,8 @@ def test_lists_scalars_and_empty_input(backend):
     assert kf.bincount((1, 1, 0), [0.5, 2, 1]).tolist() == [1, 2.5]
     assert kf.bincount([0, 0], [2**62, 1], dtype=np.int64).tolist() == [2**62 + 1]
     assert kf.bincount(([0, 1], [1, 1]), length=(2, 2)).tolist() == [[0, 1], [0, 1]]
+    assert kf.bincount(([0], [1]), length=torch.Size([1, 2])).tolist() == [[0, 1]]
+    assert kf.bincount(kf.segments([0, 2]), [1, 2, 4]).tolist() == [3]
     backend.check(kf.bincount, np.array(2))
     backend.check(kf.bincount, np.array([2, 2]), 0.25)
     for shape in [(0,), (0, 3), (3, 0)]:

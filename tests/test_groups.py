@@ -45,6 +45,12 @@ def test_what_segments_show(backend):
     assert backend.run(kf.aggregate, array([1, 2]), nothing).shape == (0,)
 
 
+def test_segments_far_from_zero(backend):
+    start = 2**50  # no array of this length can be made
+    groups = backend.run(kf.segments, start + np.array([0, 0, 2]))
+    assert [each.tolist() for each in _shown(groups)] == [[1, 1], [start, start + 1], [0, 0, 2]]
+
+
 @pytest.mark.parametrize("make", [kf.group, kf.segments])
 def test_it_is_immutable_and_owns_its_arrays(backend, make):
     given = backend.put(np.array([0, 1, 1, 4]))
@@ -121,6 +127,14 @@ def test_it_serves_take_at_and_a_sorted_scatter(backend):
     assert src.tolist() == [31, 2, 14]
     kf.at(src, backend.run(kf.segments, np.array([0, 2])), [10, 20, 30])
     assert src.tolist() == [61, 2, 14]
+
+
+def test_gather_may_be_padded_where_entries_were_dropped(forced):
+    for groups in (
+        forced.run(kf.group, np.array([0, -1]), ignore_index=-1),
+        forced.run(kf.segments, np.array([0, 1])),
+    ):
+        assert forced.run(kf.aggregate, array([1, 2]), groups, gather=np.array([1, -1])).tolist() == [2]
 
 
 def test_its_size_is_the_default(backend):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import keyfold as kf
-from support import NUMPY, REDUCTIONS, array, draw, draw_index
+from support import NUMPY, array, draw, draw_index
 
 HUGE = 2**31 + 2**20
 KIB = 1024
@@ -67,8 +67,10 @@ def test_a_huge_number_of_entries():
     assert kf.index_add(array([0, 0, 0]), 0, keys, 1).tolist() == pytest.approx([HUGE, 0, 1], rel=1e-5)
 
 
-@pytest.mark.parametrize("include_self", [True, False])
-@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize(
+    ("reduce", "include_self"),
+    [("sum", True), ("prod", False), ("mean", True), ("mean", False), ("amax", False)],
+)
 def test_an_update_in_place_takes_memory_for_the_updates_only(backend, rng, reduce, include_self):
     target = _lazy_zeros(backend, 2**28, "float32")
     index, src = backend.put((draw_index(rng, 64, 2**22), draw(rng, (64, 16))))

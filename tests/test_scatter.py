@@ -109,6 +109,13 @@ def test_the_target_picks_the_library():
     assert type(kf.aggregate([1, 2, 3], torch.tensor(index))) is torch.Tensor
 
 
+def test_a_conjugate_view_is_read_as_its_values():
+    src = torch.tensor([1j, 2j]).conj()
+    assert kf.index_add(src, 0, [0, 0], src).tolist() == [-4j, -2j]
+    assert kf.index_add(np.zeros(1, np.complex64), 0, [0, 0], src).tolist() == [-3j]
+    assert kf.aggregate(src.imag, [0, 0]).tolist() == [-3]
+
+
 def test_subclasses_are_written_through(tmp_path):
     mapped = np.memmap(tmp_path / "table", np.float32, "w+", shape=3)
     assert kf.index_add_(mapped, 0, [2, 2], 1) is mapped

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keyfold.arrays import Array, Library, ndarrays
-from keyfold.dtypes import FLOAT32, DType, keeps_kind
+from keyfold.dtypes import FLOAT32, DType, is_lossless, keeps_kind
 from keyfold.groups import Groups
 from keyfold.lazy import any_lazy, lazy_library
 from keyfold.ops.arguments import (
@@ -130,8 +130,7 @@ def softmax(
         keys = with_default_size(lib, keys, index)
     wide = FLOAT32 if dtype.itemsize < 4 else dtype
     with np.errstate(all="ignore") if lib is ndarrays else nullcontext():
-        out = _softmax(lib, lib.cast(src, wide), keys, dim, log)
-    return lib.cast(out, dtype)
+        return lib.cast(_softmax(lib, lib.cast(src, wide), keys, dim, log), dtype)
 
 
 def _softmax(lib: Library, src: Array, keys: Index, dim: int, log: bool) -> Array:
@@ -192,6 +191,8 @@ def _read_weights(lib: Library, value: Any, src: Array, dim: int, entries: int, 
     """Weights with the rank of `src`. 1-D ones lie along `dim`; others gain trailing axes."""
     if is_literal(value) and result.inexact:
         value = read_data(lib, value, "weights", src, FLOAT32 if result.itemsize < 4 else result)
+    elif is_literal(value) and not entries:  # an empty list is not floating
+        value = read_data(lib, value, "weights", src, result)
     weights = lib.adopt(value, "weights", src)
     given = tuple(weights.shape)
     shape = (1,) * dim + given if len(given) == 1 else given
@@ -211,7 +212,16 @@ def _check_types(lib: Library, reduce: str, result: DType, src: Array, weights: 
         raise TypeError(f"reduce='logsumexp' needs a floating dtype, got {result}")
     for name, array in (("src", src), ("weights", weights)):
         given = result if array is None else lib.dtype_of(array)
-        if not keeps_kind(given, result) and (given.kind, result.kind) != ("i", "u"):
+        # An integer sum or product wraps alike whether its terms wrap first or not. No other result does.
+        if result.kind in "iu" and reduce in ("sum", "prod"):
+            fits = not given.inexact
+        else:
+            fits = (
+                keeps_kind(given, result)
+                if result.inexact or name == "weights"
+                else is_lossless(given, result)
+            )
+        if not fits:
             raise TypeError(
                 f"{name} of type {given} would be cut to fit a result of {result}; pass a wider dtype="
             )

@@ -88,7 +88,13 @@ def is_literal(value: Any) -> bool:
 
 def read_scalar(value: Any, name: str, dtype: DType) -> complex:
     """A Python number that rounds to a floating `dtype`, or is exact in any other."""
-    number = value.item() if isinstance(value, np.generic) else value
+    number = value
+    if isinstance(value, np.generic):
+        number = None if value.dtype.kind in "mM" else value.item()  # a time's item may be a bare count
+    elif not is_scalar(value) and is_array(value) and not value.ndim:
+        if getattr(value, "requires_grad", False):
+            raise TypeError(f"{name} gets no gradient; detach it, or apply it outside this call")
+        number = value.item()
     if not isinstance(number, int | float | complex):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if dtype.kind == "c":

@@ -102,7 +102,7 @@ def _is_input(value: Any) -> bool:
 def _fixed_sizes(count: int, joint: bool, length: Any, out: Array, least: int) -> tuple[int, ...] | None:
     if length is not None:
         sizes = tuple(
-            [read_length(each, "length") for each in (length if type(length) is tuple else [length])]
+            [read_length(each, "length") for each in (length if isinstance(length, tuple) else [length])]
         )
     elif out is not None:
         sizes = tuple(out.shape[-count:])

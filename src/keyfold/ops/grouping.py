@@ -32,6 +32,8 @@ def segments(offsets: Any, *, invalid: str = "raise") -> Groups:
 
     Entries outside the offsets are left out.
     """
+    if isinstance(offsets, Groups):
+        raise TypeError("offsets must be an array of integers, got a Groups")
     lib, like = pick_library(offsets)
     given = read_index(lib, offsets, "offsets", like, None, invalid)
     if len(given.shape) != 1 or given.shape[0] == 0:

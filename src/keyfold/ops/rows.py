@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from keyfold.arrays import Array, Library, is_array
+from keyfold.arrays import Array, Library
 from keyfold.dtypes import COMPLEX64, FLOAT32, DType
 from keyfold.groups import Groups
 from keyfold.ops.arguments import (
@@ -115,10 +115,6 @@ def _index_reduce(
 
 
 def _read_alpha(lib: Library, alpha: Any, target: Array, dtype: DType) -> Array:
-    if is_array(alpha) and not alpha.ndim:
-        if getattr(alpha, "requires_grad", False):
-            raise TypeError("alpha gets no gradient; multiply the source by it instead")
-        alpha = alpha.item()
     if dtype.inexact and dtype.digits <= FLOAT32.digits:  # not rounded to half precision first
         dtype = COMPLEX64 if dtype.kind == "c" else FLOAT32
     return lib.full(target, (1,) * target.ndim, read_scalar(alpha, "alpha", dtype), dtype)
