@@ -39,14 +39,16 @@ class Groups:
         """The stable argsort of the index, without the dropped entries."""
         lib = library(self._offsets)
         start, stop = int(self._offsets[0]), int(self._offsets[-1])
-        order = lib.arange(self._offsets, stop) if self._order is None else self._order
-        return lib.protect(lib.cast(order[start:stop], INT64))
+        if self._order is None:
+            return lib.protect(lib.arange(self._offsets, stop - start) + start)
+        return lib.protect(lib.cast(self._order[start:stop], INT64))
 
     @property
     def sorted_index(self) -> Array:
         """The index in ascending order, without the dropped entries."""
         lib = library(self._offsets)
-        return lib.protect(lib.cast(entry_keys(self, entry_count(self))[self.pos], INT64))
+        runs = Groups(self._offsets - self._offsets[0])
+        return lib.protect(entry_keys(runs, entry_count(runs)))
 
     def __repr__(self) -> str:
         return f"Groups(size={self.size}, entries={entry_count(self)})"

@@ -23,10 +23,10 @@ def adopt(value: Any, name: str, like: Any = None) -> ndarray:
 
     if arrays.is_tensor(value):
         tensors = arrays.library(value)
-        if tensors.is_traced([value]):
+        if tensors.is_traced([value.resolve_conj().resolve_neg()]):
             raise TypeError(f"{name} is a tensor that needs gradients, but the result is a NumPy array")
         return tensors.to_host(tensors.adopt(value, name, value))
-    if hasattr(value, "__dask_graph__"):
+    if _holds_lazy(value):
         raise TypeError(f"{name} is a lazy array, which this call does not support; compute it first")
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill or compress it first")
@@ -37,6 +37,13 @@ def adopt(value: Any, name: str, like: Any = None) -> ndarray:
     if array.dtype.kind in "OSU":
         raise TypeError(f"{name} must hold numbers of a machine type, got {type(value).__name__}")
     return array
+
+
+def _holds_lazy(value: Any) -> bool:
+    # In a list of numbers, only the first is looked at.
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
+        return any(_holds_lazy(item) for item in value)
+    return hasattr(value, "__dask_graph__")
 
 
 def dtype_of(array: ndarray) -> DType:
