@@ -1,4 +1,4 @@
-"""`keyfold explain`: the plan of an operator for given shapes and types, on a chip that need not be present."""
+"""`keyfold explain`: an operator's plan for given shapes and types, on a chip that need not be present."""
 
 import argparse
 from typing import Any
@@ -39,6 +39,8 @@ def _shape(text: str) -> tuple[int, ...]:
     lengths = text.split("x")
     if not all(length.isdecimal() for length in lengths):
         raise argparse.ArgumentTypeError(f"a shape is lengths joined by x, such as 4096x64, got {text!r}")
+    if any(int(length) >> 63 for length in lengths):
+        raise argparse.ArgumentTypeError(f"the shape {text} is too large for any device")
     return tuple(map(int, lengths))
 
 

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The bits of a float64, built with integers, for chips that have no such type."""
 
 import triton.language as tl
@@ -7,7 +8,7 @@ from keyfold.backends.triton.jit import device_function
 
 @device_function
 def double_bits(state):
-    """Of a float32 sum, an integer sum, or the sums of integers' low and high halves, rounded to nearest even."""
+    """Of a float32 sum, an integer sum, or the sums of low and high halves. Ties round to even."""
     x = state[0]
     if x.dtype.is_floating():
         bits = _of_single(x + 0.0)  # a sum starts from +0

@@ -1,7 +1,8 @@
+# mypy: allow-untyped-defs
 """Checks, joins and sorts indices.
 
-910B has no vector comparison of integers, and its compiler makes a scalar loop of each. So a tile of an index is
-copied to the buffer, and one scalar loop does all that there is to do with it.
+910B has no vector comparison of integers, and its compiler makes a scalar loop of each. So a tile of an index
+is copied to the buffer, and one scalar loop does all that there is to do with it.
 """
 
 from dataclasses import replace
@@ -59,7 +60,7 @@ def record_keys(recipe: Schedule, chip: Ascend, job: Job, check: Check, out: Key
 
 def record_check(recipe: Schedule, chip: Ascend, job: Job) -> None:
     """A check alone may read an index along any axis, and takes the longest."""
-    if len(job.indices) == 1 and job.entries < max(job.own_batch, job.own_width) and job.gather is None:
+    if len(job.indices) == 1 and 0 < job.entries < max(job.own_batch, job.own_width) and job.gather is None:
         index, by_batch = job.indices[0], job.own_batch > job.own_width
         old = index.operand
         if by_batch:
@@ -73,12 +74,12 @@ def record_check(recipe: Schedule, chip: Ascend, job: Job) -> None:
 
 
 def record_sort(recipe: Schedule, chip: Ascend, job: Job) -> tuple[SortedKeys, Buffer]:
-    """Check the indices and sort each lane. Gives the keys, with `size` for a dropped entry, and the order."""
+    """Check and sort each lane. Gives the keys, with `size` for a dropped entry, and their order."""
     # The vector cores sort only floating keys; integers go to the chip's much slower control CPU.
     dtype = FLOAT32 if job.size <= 1 << FLOAT32.digits else position_type(job.size)
     keys, in_order, order = (recipe.scratch(each, job.lanes * job.entries) for each in (dtype, dtype, INT64))
-    by_lane = job.own_width * job.entries, 1, job.entries
-    store = KeyStore(View(keys, *map(Constant, by_lane), False), job.size)  # type: ignore[call-arg]
+    by_lane = View(keys, Constant(job.own_width * job.entries), Constant(1), Constant(job.entries), False)
+    store = KeyStore(by_lane, job.size)
     record_keys(recipe, chip, job, check_for(job), store)
     if job.lanes * job.entries:
         recipe.call(sort_keys, keys, in_order, order, job.lanes, chip.longest_sort)
@@ -136,9 +137,10 @@ def scan_keys(indices, gather, out, check, extents, ASCENDS: tl.constexpr, STEP:
             rows = load(gather.array, b * 0, j, c * 0, mask)
         if ASCENDS:
             before = read_key(indices, None, b, tl.maximum(start - 1, 0), c, start >= 0)[0].to(tl.int64)
-        keys = 0 if out is None else tl.full((STEP,), 0, out.keys.data.dtype.element_ty)
+        if out is not None:
+            keys = tl.full((STEP,), 0, out.keys.data.dtype.element_ty)
         for entry in range(tl.minimum(extents.entries - start, STEP).to(tl.int32)):
-            key, kept, bad, ignored = before, entry >= 0, entry < 0, entry < 0  # beside a `Groups`
+            key, kept, bad, ignored = before, start >= 0, start < 0, start < 0  # beside a `Groups`
             if indices[-1] > 0:
                 key, kept, bad, ignored = join_key(indices, elements_at(values, entry))
             if gather is not None:

@@ -52,7 +52,7 @@ def _begin(job: Job, chip: Ascend) -> Schedule:
     for dtype in (*dtypes, job.out.dtype):
         if dtype.kind == "u" and dtype.itemsize > 1 and not chip.has_wide_unsigned:
             raise TypeError(f"{chip.name} has no arithmetic for {dtype}; convert the data to a signed type")
-    return Schedule(chip.most_programs)
+    return Schedule(chip.most_programs, buffer_bytes=chip.buffer_bytes)
 
 
 def plan_scatter(job: Job, chip: Ascend, forced: str | None = None) -> Plan:
@@ -98,7 +98,7 @@ def _choose(job: Job, forced: str | None) -> tuple[str, str]:
         "direct": (
             job.entries <= rows.MOST_DIRECT and not job.histogram,
             job.entries <= 8 or not tabled,
-            f"with {job.entries} entries in a lane, each finds the others of its output by itself",
+            "a lane has few entries, so each finds the others of its output by itself",
         ),
         "private": (
             few_bins,

@@ -1,8 +1,9 @@
+# mypy: allow-untyped-defs
 """Folds runs of equal keys, as CANN's ScatterAddWithSorted does: each row is written once, with no atomics.
 
 The positions of a lane are cut into chunks, whose length follows from the shape alone. A run belongs to the
-chunk in which it begins. What a chunk holds of an earlier chunk's run, its head, is folded by a first launch and
-left in the workspace; the second launch adds a run's heads to it in order.
+chunk in which it begins. What a chunk holds of an earlier chunk's run, its head, is folded by a first launch
+and left in the workspace; the second launch adds a run's heads to it in order.
 """
 
 from dataclasses import dataclass
@@ -31,7 +32,6 @@ from keyfold.backends.triton.ascend.totals import (
     state_of,
     store_partial,
     summation_for,
-    term_footprint,
     whole_target,
     write,
 )
@@ -74,9 +74,11 @@ def row_bytes(job: Job) -> int:
 
 
 def _footprint(job: Job, rule: Summation, across: bool) -> Footprint:
-    totals = Footprint(rule.state_bytes, 2 * rule.total_bytes + 24 * across)
+    loaded = [each.dtype.itemsize for each in (job.src, job.weights) if each]
+    terms = Footprint(sum(loaded), 16 * len(loaded) + 3 * rule.state_bytes + 24 * across)
+    totals = Footprint(rule.state_bytes, 2 * rule.total_bytes)
     strided = is_strided("column", job.out, job.base, job.src, job.weights) and job.width > job.own_width
-    return together(term_footprint(job, rule), output_footprint(job, rule), totals).spread(strided)
+    return together(terms, output_footprint(job, rule), totals).spread(strided)
 
 
 def _tile_for(job: Job, chip: Ascend, rule: Summation, across: bool) -> Tile:
@@ -109,7 +111,7 @@ def _start(
 def record_fold(
     recipe: Schedule, chip: Ascend, job: Job, keys: SortedKeys, order: Buffer | None, across: bool
 ) -> None:
-    """`keys` are the sorted keys, or the offsets of a `Groups`. With `across`, vectors span several entries."""
+    """`keys` are sorted keys, or the offsets of a `Groups`. With `across`, vectors span several entries."""
     rule = summation_for(job, chip)
     only_last = rule.kind == "last" and not rule.counts
     tile = _tile_for(job, chip, rule, across and not only_last)
@@ -157,7 +159,7 @@ def _head_address(lanes, chunks, lane, chunk, copy, column):
 
 @device_function
 def _find_run(keys, chunks, lane, position):
-    """The key at a position, and where its run ends. Whatever the keys are, that is further on, in the lane."""
+    """The key at a position, and where its run ends: further on in the lane, whatever the keys are."""
     if chunks.groups is not None:
         following = first_above(keys, position * 0, chunks.groups + 1, position, True)
         end = read_sorted(keys, tl.minimum(following, chunks.groups), True)

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Tile sizes from the capacity of the on-chip buffer, and a recipe that remembers them."""
 
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ PARTS = 720
 BLOCK_BYTES = 32  # the unit in which the buffer is addressed
 GRAIN = 64  # elements; tiles are multiples of it, so that those of every type are aligned to 32 bytes
 _RESERVE = 12 * 1024  # for scalars, which take 32 bytes each, and the scratch of the compiler's own routines
+_MARGIN = 1.125  # footprints are estimates, fitted to what the compiler was seen to allot
 _WARPS = 32  # Triton-Ascend's default
 
 
@@ -46,7 +48,7 @@ class Footprint(NamedTuple):
 
     def spread(self, strided: bool) -> "Footprint":
         """Elements that lie apart in memory lie 32 bytes apart on chip, as does much that is made of them."""
-        return Footprint(4 * BLOCK_BYTES, 2 * self.working + 12 * BLOCK_BYTES) if strided else self
+        return Footprint(4 * BLOCK_BYTES, 4 * self.working + 12 * BLOCK_BYTES) if strided else self
 
 
 def together(*parts: Footprint) -> Footprint:
@@ -54,11 +56,12 @@ def together(*parts: Footprint) -> Footprint:
 
 
 def room(chip: Ascend) -> int:
-    return chip.buffer_bytes - _RESERVE
+    """The bytes that the tiles of one kernel may be solved for."""
+    return int((chip.buffer_bytes - _RESERVE) / _MARGIN)
 
 
 def is_strided(axis: str, *operands: Operand | None) -> bool:
-    """Whether a vector along `axis` of any of the arrays has gaps. That of a complex one's parts always has."""
+    """Whether a vector along `axis` of any array has gaps, as those of complex numbers' parts have."""
     return any(
         each.dtype.kind == "c" or getattr(each, axis) not in (0, each.dtype.itemsize)
         for each in operands
@@ -79,6 +82,7 @@ class Tiling(NamedTuple):
 
 @dataclass(eq=False)
 class Schedule(Recipe):
+    buffer_bytes: int = 0
     tilings: list[Tiling] = field(default_factory=list)  # one for each launch
 
     def start(
@@ -95,19 +99,18 @@ class Schedule(Recipe):
         if units:
             self.launch(kernel, units, *_loosened(args, along), warps=_WARPS, check=check)
             programs = min(units, self.most_programs)
-            self.tilings.append(Tiling(kernel.__name__, programs, tile, tile_bytes + _RESERVE))
+            share = min(int(tile_bytes * _MARGIN) + _RESERVE, self.buffer_bytes)
+            self.tilings.append(Tiling(kernel.__name__, programs, tile, share))
 
 
 def _loosened(arg: Any, along: tuple[str, ...]) -> Any:
-    """`arg` with only the constants that make a load a block copy, since every variant costs a compilation."""
+    """`arg` with only the constants that make a load a block copy: each variant costs a compilation."""
     if type(arg) is View:
-        strides = {axis: getattr(arg, axis) for axis in ("batch", "entry", "column")}
-        return arg._replace(
-            **{
-                axis: stride if axis in along and type(stride) is Constant else stride.value
-                for axis, stride in strides.items()
-            }
+        batch, entry, column = (
+            stride if axis in along and type(stride) is Constant else stride.value
+            for axis, stride in (("batch", arg.batch), ("entry", arg.entry), ("column", arg.column))
         )
+        return arg._replace(batch=batch, entry=entry, column=column)
     if type(arg) is KeyStore:
         return arg._replace(keys=_loosened(arg.keys, along))
     if isinstance(arg, tuple):

@@ -1,4 +1,5 @@
-"""Scalar terms, added one by one to a table in the on-chip buffer. These are the three paths of CANN's Bincount.
+# mypy: allow-untyped-defs, disable-error-code="assignment"
+"""Scalar terms, added one by one to a table in the on-chip buffer: the three paths of CANN's Bincount.
 
 - single: a core takes a whole lane and writes its outputs, with no workspace and no merge.
 - private: a lane is cut into slices, each with a table of its own; a second launch adds them in order.
@@ -38,7 +39,6 @@ from keyfold.backends.triton.ascend.totals import (
     state_of,
     store_partial,
     summation_for,
-    term_footprint,
     whole_target,
     write,
 )
@@ -74,7 +74,7 @@ class Slices(NamedTuple):
     width: int
     entries: int
     size: int
-    count: int  # type: ignore[assignment]
+    count: int
     length: int
 
 
@@ -90,9 +90,9 @@ def table_rule(job: Job, chip: Ascend) -> Summation:
 def _footprints(job: Job, rule: Summation, private: bool) -> tuple[Footprint, int]:
     """Of an element of the tile, and the bytes of a cell of the table."""
     indices = index_operands(job)
-    keys = Footprint(sum(each.dtype.itemsize for each in indices), 0)
+    loaded = sum(each.dtype.itemsize for each in (*indices, job.src, job.weights) if each)
     strided = is_strided("entry", job.out, job.base, job.src, job.weights, *indices)
-    tile = together(keys, term_footprint(job, rule), output_footprint(job, rule)).spread(strided)
+    tile = together(Footprint(loaded, 16), output_footprint(job, rule)).spread(strided)
     # The compiler keeps a cleared table beside the one that it fills, which it may spread too.
     filled = BLOCK_BYTES * (len(rule.dtypes) + rule.carries) if strided else rule.total_bytes
     return tile, rule.total_bytes + filled * (1 + private)  # a private one is stored, so it is doubled

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The problems that read by an index: rows, and dot products of rows."""
 
 import triton.language as tl
@@ -7,7 +8,6 @@ from keyfold.backends.triton.ascend.schedule import (
     Ascend,
     Footprint,
     Schedule,
-    index_operands,
     is_strided,
     room,
 )
@@ -34,11 +34,9 @@ _PRODUCTS = Footprint(16, 128)
 def record_take(recipe: Schedule, chip: Ascend, job: Job) -> None:
     """The source must have a row 0, which stands in for those that are dropped."""
     columns = 1 if job.own_width > 1 or job.width == 1 else 32 if job.width <= 32 else 2 * GRAIN
-    strided = is_strided("entry", *index_operands(job), job.out if columns == 1 else None)
-    strided |= columns > 1 and is_strided("column", job.src, job.out)
+    strided = columns == 1 or is_strided("column", job.src, job.out)
     each = Footprint(8 + 2 * job.out.dtype.itemsize, 96).spread(strided)
-    elements = each.most(room(chip))
-    block = Block(1, elements // columns, columns)
+    block = Block(1, max(each.most(room(chip)) // columns, 1), columns)
     check, extents = check_for(job), Extents(job.batch, job.entries, job.width)
     recipe.start(
         take_rows,
@@ -46,7 +44,7 @@ def record_take(recipe: Schedule, chip: Ascend, job: Job) -> None:
         (target_for(job, False).out, source_for(job).src, indices_for(job), check, extents, False, block),
         ("entry", "column") if columns > 1 else ("entry",),
         f"{block.entries} x {columns} (entries x columns)",
-        each.of(elements),
+        each.of(block.entries * columns),
         check,
     )
 

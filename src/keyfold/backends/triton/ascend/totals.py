@@ -1,7 +1,8 @@
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """Running totals of any length in float32, and the writing of their outputs.
 
-With no float64 to widen into, a floating sum carries its rounding error along (Kahan's summation), so its error
-does not grow with its length. A total is a state of `combine` followed by those carries.
+With no float64 to widen into, a floating sum carries its rounding error along (Kahan's summation), so its
+error does not grow with its length. A total is a state of `combine` followed by those carries.
 """
 
 from dataclasses import dataclass, replace
@@ -71,12 +72,6 @@ def _summed_exactly(job: Job, weights: DType, chip: Ascend) -> Job:
 def whole_target(job: Job, rule: Summation) -> Target:
     """Of outputs that are all stored, the untouched ones with the bits that they had."""
     return target_for(replace(job, out=job.out._replace(dtype=INT64)) if rule.widens else job, True)
-
-
-def term_footprint(job: Job, rule: Summation) -> Footprint:
-    """Of reading terms and lifting them."""
-    loaded = [operand.dtype for operand in (job.src, job.weights) if operand]
-    return Footprint(sum(dtype.itemsize for dtype in loaded), 16 * len(loaded) + 3 * rule.state_bytes)
 
 
 def output_footprint(job: Job, rule: Summation) -> Footprint:
