@@ -2,6 +2,7 @@
 
 import functools
 import math
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ from keyfold.arrays import Array, Library
 from keyfold.backends import announce, forced_strategy
 from keyfold.backends.cpu.indexing import bounds
 from keyfold.backends.cpu.launch import Rules, operand_of, prefer_huge_pages, rules_of
-from keyfold.backends.cpu.plan import Request, plan_reduction
-from keyfold.backends.cpu.reduction import Spec
+from keyfold.backends.cpu.plan import DIRECT_RATIO, Request, plan_reduction
+from keyfold.backends.cpu.reduction import Arrays, Spec
 from keyfold.backends.cpu.streaming import Stream
 from keyfold.backends.cpu.threads import get_num_threads
 from keyfold.dtypes import INT64, UINT32, DType
@@ -19,6 +20,7 @@ from keyfold.form import Form, Operand
 from keyfold.problem import MAX_BINS, Histogram, Index
 from keyfold.reductions import term_type
 
+_ZERO = array("q", [0, 0])  # of any type
 _SAMPLE = 1024
 # From this many entries on, a second pass over the input costs more than a sample and a few spare bins.
 _GUESS_FROM = 1 << 17
@@ -75,9 +77,10 @@ def _count(
     out = lib.empty(inputs[0].values, counter.shape, problem.dtype)
     prefer_huge_pages(lib, out, counter.out_bytes)
     indices = [lib.address(index.values) for index in inputs]
-    return out, counter.stream(
-        lib, indices, 0 if weights is None else lib.address(weights), 0, out, None, 0, seen
+    arrays = Arrays(
+        0 if weights is None else lib.address(weights), 0, lib.address(out), _ZERO.buffer_info()[0], 0
     )
+    return out, counter.stream(indices, arrays, seen)
 
 
 class _Counter:
@@ -101,10 +104,10 @@ class _Counter:
         if weights is not None:
             term = term_type("sum", dtype, src.dtype)
         else:  # narrow counters halve a table; wide ones let a table that is large anyway be the output itself
-            term = UINT32 if bins <= entries < 1 << 32 and forced != "direct" else INT64
+            term = UINT32 if DIRECT_RATIO * bins <= entries < 1 << 32 and forced != "direct" else INT64
         request = Request("sum", term, includes_self=True)
         self.plan = plan_reduction(form, request, threads, None if forced == "runs" else forced)
-        self._spec = Spec(form, request, indices, fill=0, counts=weights is None)
+        self._spec = Spec(form, request, indices, counts=weights is None)
 
     @functools.cached_property
     def stream(self) -> Stream:

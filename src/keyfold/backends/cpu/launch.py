@@ -18,6 +18,7 @@ from keyfold.backends.cpu.codegen.records import offset_of, pack, words
 from keyfold.backends.cpu.kernels import keys, tasks
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Job, Reader, Reading, Split, Strided
 from keyfold.backends.cpu.plan import ceil_div, slices_for, threads_for
+from keyfold.dtypes import DType
 from keyfold.form import Operand, byte_range
 from keyfold.problem import Index
 
@@ -51,7 +52,9 @@ class Launch:
     def __init__(self, kernel: Any, variant: Any, task_count: int, threads: int) -> None:
         self.threads = max(min(threads, task_count), 1)
         grain = max(task_count // (64 * self.threads), 1)
-        self._head = array("q", [compiled(kernel, variant).address, task_count, grain, 0, 0])
+        self._head = array(
+            "q", [compiled(kernel, variant).address if task_count else 0, task_count, grain, 0, 0]
+        )
         self._work, self._address = _worker()
 
     def __call__(self, job: "array[int]") -> bool:
@@ -78,12 +81,17 @@ def operand_of(lib: Library, layout: Any) -> Operand:
     return Operand(dtype, batch, entry, column, swapped, *byte_range(lib, layout))
 
 
+def flat(dtype: DType) -> Operand:
+    """Of a contiguous 1-D array."""
+    return Operand(dtype, 0, dtype.itemsize, 0, False, 0, dtype.itemsize)
+
+
 def strided(operand: Operand | None) -> Strided:
     return Strided(0, operand.batch, operand.entry, operand.column) if operand else Strided()
 
 
-def access(operand: Operand) -> Access:
-    steps = {operand.dtype.itemsize: "unit", 0: "repeat"}
+def access(operand: Operand, written: bool = False) -> Access:
+    steps = {operand.dtype.itemsize: "unit", 0: "any" if written else "repeat"}
     return Access(operand.dtype, steps.get(operand.column, "any"), operand.swapped)
 
 

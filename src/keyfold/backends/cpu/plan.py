@@ -3,17 +3,19 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from keyfold.backends.cpu.codegen.machine import REGISTER_BYTES
+from keyfold.backends.cpu.codegen.machine import LAST_CACHE_BYTES, REGISTER_BYTES
 from keyfold.dtypes import DType
 from keyfold.form import Form, Operand
-from keyfold.reductions import REDUCTIONS, accumulator_type, is_exact, needs_hits
+from keyfold.reductions import FLOAT32_TERMS, REDUCTIONS, accumulator_type, is_exact, needs_hits
 
 STRATEGIES = ("direct", "table", "slices", "hash", "runs")
 
 # Past this many outputs an entry, visiting every output costs more than hashing every entry.
 SPARSE_RATIO = 16
-# From this row size on, sorting an entry costs less than updating its row in a table.
-WIDE_ROW_BYTES = 128
+# Under this many entries an output, a table costs more to clear and to write out than it saves.
+DIRECT_RATIO = 2
+# Past this row size, sorting an entry costs less than updating its row in a table.
+NARROW_ROW_BYTES = 64
 # A table of this size stays in a core's second cache while the input streams past.
 CACHED_TABLE_BYTES = 512 << 10
 # Among so few keys, a term often has to wait for the one before it; replicas of this still fit the first cache.
@@ -30,6 +32,10 @@ TASK_TERMS = 1 << 15
 THREAD_BYTES = 384 << 10
 # Rows with fewer entries than this cost more to set up than to reduce, so they are taken side by side.
 SHORT_ROW = 64
+# So few columns with keys of their own do not fill one turn of the loop, so they are taken one by one.
+FEW_COLUMNS = 6
+# Gathered rows are worth copying into blocks that fit the last cache if each is read this often.
+READS_PER_ROW = 8
 # A run is cut into pieces of at least this length, and all runs into at most about this many.
 PIECE_LENGTH, MAX_PIECES = 1024, 512
 
@@ -44,6 +50,8 @@ class Request(NamedTuple):
     omits_nan: bool = False
     with_position: bool = False
     prepared: str | None = None  # "segments", "groups" or "sorted", if the runs are known
+    gathers: bool = False
+    gather_is_sorted: bool = False  # it is known in the order of the runs
 
 
 @dataclass(frozen=True)
@@ -65,8 +73,9 @@ class Schedule:
     tile_width: int = 1
     lanes: int = 1
     batches: int = 1  # that a task takes together
-    transposed: bool = False  # the batch axis serves as the columns
+    transposed: bool = False  # the batch and column axes change places
     looks_ahead: bool = False  # slots are prefetched
+    block_width: int = 0  # if gathered rows are reduced a block of columns at a time
 
 
 @dataclass(frozen=True)
@@ -103,26 +112,36 @@ def is_elementwise(form: Form) -> bool:
 
 
 def wants_transposing(form: Form) -> bool:
-    return form.width == 1 and form.batch > 1 and form.entries < SHORT_ROW
+    if form.entries < SHORT_ROW:
+        return form.width == 1 and form.batch > 1
+    few_outputs = form.entries >= TERMS_PER_SLOT * form.size  # which threads would then write side by side
+    return form.batch == 1 and form.width <= FEW_COLUMNS and is_elementwise(form) and few_outputs
+
+
+def transposed(operand: Operand) -> Operand:
+    return operand._replace(batch=operand.column, column=operand.batch)
 
 
 def transpose(form: Form) -> Form:
-    swapped = {
-        name: operand._replace(batch=operand.column, column=operand.batch)
-        for name, operand in vars(form).items()
-        if isinstance(operand, Operand)
-    }
-    return replace(form, batch=form.width, width=form.batch, **swapped)  # type: ignore[arg-type]
+    operands = {name: transposed(each) for name, each in vars(form).items() if isinstance(each, Operand)}
+    return replace(form, batch=form.width, width=form.batch, **operands)  # type: ignore[arg-type]
+
+
+def _lies_apart(*operands: Operand | None) -> bool:
+    return any(each and each.column not in (0, each.dtype.itemsize) for each in operands)
 
 
 def lanes_for(form: Form, width: int, most: int) -> int:
-    """The vector length for rows of `width`: one of a few classes, since each is compiled separately."""
-    operands = (form.src, form.out, form.base, form.weights)
-    if any(each and each.column not in (0, each.dtype.itemsize) for each in operands):
-        most = min(most, 8)  # elements that lie apart are loaded one by one anyway
-    if width <= 16 or most <= 16:
-        return min(power_of_two(width), most)
-    return 16 * ceil_div(ceil_div(width, ceil_div(width, most)), 16)
+    """The vector length for rows of `width`: a power of two, since LLVM takes any other vector apart."""
+    if _lies_apart(form.src, form.out, form.base, form.weights):
+        most = min(most, 8)  # the elements are loaded one by one anyway
+    lanes = min(power_of_two(width), most)
+    # Lanes past the end of a row are masked off, but still take time.
+    return lanes // 2 if lanes > 32 and -width % lanes >= lanes // 2 and width < 2 * lanes else lanes
+
+
+def copy_lanes(out: Operand, src: Operand, width: int) -> int:
+    return 1 if _lies_apart(out, src) else min(power_of_two(width), max(64 // out.dtype.itemsize, 16))
 
 
 def plan_reduction(form: Form, request: Request, threads: int, forced: str | None) -> Plan:
@@ -134,13 +153,14 @@ def plan_reduction(form: Form, request: Request, threads: int, forced: str | Non
 
 
 def _valid_strategies(form: Form, request: Request) -> set[str]:
-    if 0 in (form.batch, form.entries, form.width, form.size, form.rows):
+    if request.reduce == "replace" or 0 in (form.batch, form.entries, form.width, form.size, form.rows):
         return {"direct"}
-    if request.reduce == "replace":  # slices and spare rows would change which write is the last
-        return {"direct", "table"} if is_elementwise(form) and not is_sparse(form) else {"direct"}
     valid = {"table", "slices", "hash"} if not is_sparse(form) or form.size < 1 << 16 else {"hash"}
     keeps_nothing = not (needs_hits(request.reduce, request.includes_self) or request.omits_nan)
-    loses_nothing = accumulator_type(request.reduce, request.term) is form.out.dtype
+    short_sum = request.reduce == "sum" and form.entries < FLOAT32_TERMS
+    loses_nothing = form.out.dtype is (
+        request.term if short_sum else accumulator_type(request.reduce, request.term)
+    )
     if form.entries == 1 or (keeps_nothing and loses_nothing and request.reduce != "logsumexp"):
         valid.add("direct")
     if form.index is None or form.index.batch == form.index.column == 0:
@@ -155,15 +175,14 @@ def _choose(form: Form, request: Request, valid: set[str]) -> tuple[str, str]:
     if "runs" in valid:
         if request.prepared in ("segments", "sorted") and not sparse:
             return "runs", "the entries are in order, so each run is reduced in registers and written once"
-        if request.prepared == "groups" and row_bytes >= WIDE_ROW_BYTES // 2 and not sparse:
-            return (
-                "runs",
-                "the index is grouped, and a row fills a cache line, so reading in that order is cheap",
-            )
-        if row_bytes >= WIDE_ROW_BYTES:
-            return "runs", f"rows are {WIDE_ROW_BYTES} bytes or more, so sorting them costs less than a table"
-    if "direct" in valid and form.size > form.entries:
-        return "direct", "there are more outputs than entries, and the target's type can accumulate them"
+        # Out of order, a narrow row costs a whole cache line, unless the lines are in a cache already.
+        is_cheap = row_bytes >= NARROW_ROW_BYTES or (row_bytes >= 16 and row_bytes * form.rows <= 16 << 20)
+        if request.prepared == "groups" and is_cheap and not sparse:
+            return "runs", "the index is grouped, so each run is reduced in registers and written once"
+        if row_bytes > NARROW_ROW_BYTES:
+            return "runs", f"rows are over {NARROW_ROW_BYTES} bytes, so sorting them costs less than a table"
+    if "direct" in valid and DIRECT_RATIO * form.size > form.entries:
+        return "direct", "outputs have few terms, and the target's type can accumulate them"
     if sparse:
         return "hash", "few outputs are hit, so only those get a slot"
     return "table", "terms are added in their own order to a private table of wide accumulators"
@@ -171,8 +190,9 @@ def _choose(form: Form, request: Request, valid: set[str]) -> tuple[str, str]:
 
 def _moved_bytes(form: Form) -> int:
     lanes = form.batch * form.width
+    # A miss on a page that is hit only once takes as long as streaming several lines.
     scattered = (
-        form.batch * form.entries * 64 if is_sparse(form) else lanes * form.size * form.out.dtype.itemsize
+        form.batch * form.entries * 256 if is_sparse(form) else lanes * form.size * form.out.dtype.itemsize
     )
     return lanes * form.entries * form.src.dtype.itemsize + form.batch * form.entries * 16 + scattered
 
@@ -196,7 +216,7 @@ def _plan_stream(form: Form, request: Request, threads: int, strategy: str, reas
     independent = max(form.batch * ceil_div(form.width, tile), 1)
 
     slices = fixed = 1
-    if strategy in ("table", "slices") and request.reduce != "replace":
+    if strategy in ("table", "slices"):
         exact = is_exact(request.reduce, request.term)
         slices = (
             3 if strategy == "slices" else _table_slices(form, tile, independent, threads if exact else None)
@@ -205,10 +225,13 @@ def _plan_stream(form: Form, request: Request, threads: int, strategy: str, reas
         strategy = "slices" if slices > 1 else "table"
         if slices > 1:
             reasons.append(f"the table is small beside the input, so {slices} slices each fill their own")
+    if is_elementwise(form):  # narrower tiles give more tasks, and leave each column's order as it is
+        tile = min(tile, max(ceil_div(form.width, ceil_div(threads, max(form.batch, 1) * slices)), 16))
     owners = 1 if is_elementwise(form) else min(ceil_div(threads, independent * slices), max(form.size, 1))
     tiny = strategy in ("table", "slices") and form.width == 1 and form.size * slot_bytes <= TINY_TABLE_BYTES
     replicates = tiny and form.entries >= 8 * TERMS_PER_SLOT * form.size * slices
-    if tiny:
+    # One thread adds scalars that are in a cache faster than several can pick out their own.
+    if form.width == 1 and form.size * slot_bytes <= NEAR_CACHE_BYTES * (16 if threads < 8 else 1):
         owners = 1
     if strategy == "hash":
         owners = min(owners, 8)  # each has a map with room for every entry
@@ -252,13 +275,41 @@ def _plan_runs(form: Form, request: Request, threads: int, reason: str) -> Plan:
         ceil_div(slices_for(form.entries * form.width * form.batch, threads), independent), form.entries
     )
     piece_length = max(PIECE_LENGTH, power_of_two(form.entries // MAX_PIECES))
-    reasons = (reason, f"a run of over {piece_length} terms is cut into pieces, which are merged in order")
-    return Plan("runs", Order(1, piece_length), Schedule(threads, slices, 1, tile, lanes, batches), reasons)
+    reasons: tuple[str, ...] = (
+        reason,
+        f"a run of over {piece_length} terms is cut into pieces, which are merged in order",
+    )
+    block = _block_width(form, request)
+    if block:
+        reasons += (f"rows are gathered often, so {block} columns at a time are copied to stay in the cache",)
+    schedule = Schedule(threads, slices, 1, tile, lanes, batches, block_width=block)
+    return Plan("runs", Order(1, piece_length), schedule, reasons)
+
+
+def _block_width(form: Form, request: Request) -> int:
+    per_entry = form.weights is None or form.weights.column == 0
+    if not (request.gathers and per_entry and form.batch == 1) or request.with_position:
+        return 0
+    column_bytes = form.rows * form.src.dtype.itemsize
+    if form.entries < READS_PER_ROW * form.rows or form.width * column_bytes <= LAST_CACHE_BYTES:
+        return 0
+    # Putting `gather` or the weights in order costs as much for each entry as blocking saves on this many bytes.
+    unordered = (not request.gather_is_sorted) + (form.weights is not None)
+    if (
+        request.prepared not in ("segments", "sorted")
+        and form.width * form.src.dtype.itemsize < 384 * unordered
+    ):
+        return 0
+    block = power_of_two(LAST_CACHE_BYTES * 3 // 4 // column_bytes + 1) // 2
+    return block if block * form.src.dtype.itemsize >= 64 else 0
 
 
 def plan_sort(entries: int, keys: int, threads: int) -> Plan:
     # Every slice's counts are summed by one thread, so they must be few beside the entries.
     threads = min(threads_for(entries * 24, threads), max(entries // max(keys, 1), 1))
+    # Threads that place entries in the same cache lines slow each other, until those no longer stay cached.
+    if entries < 1 << 19 and entries < 64 * keys * threads:
+        threads = 1
     return Plan(
         "sort", Order(), Schedule(threads, threads), ("a stable counting sort, one slice to a thread",)
     )

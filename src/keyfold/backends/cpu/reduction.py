@@ -4,14 +4,25 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from keyfold.arrays import Array, Library
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access
+from keyfold.backends.cpu.copying import Copy
 from keyfold.backends.cpu.kernels import finish
 from keyfold.backends.cpu.kernels.jobs import Folding, Reader, Tables
 from keyfold.backends.cpu.kernels.states import planes_of
-from keyfold.backends.cpu.launch import BASE, Rules, access, job_template, reader, strided
-from keyfold.backends.cpu.plan import Request, is_elementwise, lanes_for
+from keyfold.backends.cpu.launch import (
+    ARG,
+    BASE,
+    OUT,
+    SRC,
+    WEIGHTS,
+    Rules,
+    access,
+    job_template,
+    reader,
+    strided,
+)
+from keyfold.backends.cpu.plan import Request, copy_lanes, is_elementwise
 from keyfold.form import Form, Operand
 
 
@@ -22,7 +33,7 @@ class Spec(NamedTuple):
     request: Request
     indices: tuple[tuple[Operand, Rules], ...]  # the digits of the key
     gather: tuple[Operand, Rules] | None = None
-    fill: complex | None = None  # of a fresh output
+    gather_is_sorted: bool = False
     counts: bool = False  # there is no source: every term is 1
 
 
@@ -45,6 +56,7 @@ def terms_folding(spec: Spec, lanes: int, width: int, counter: Any) -> Folding:
         with_position=request.with_position,
         src=None if spec.counts else access(form.src),
         weights=form.weights and access(form.weights),
+        gather_is_sorted=spec.gather_is_sorted,
         gather=spec.gather and Access(spec.gather[0].dtype, "any", spec.gather[0].swapped),
     )
 
@@ -55,37 +67,43 @@ def tables_of(folding: Folding, slots: int, pitch: int) -> Tables:
     return Tables(0, capacity * sum(plane.itemsize for plane in planes_of(folding)) | 64, capacity, pitch)
 
 
+class Arrays(NamedTuple):
+    """Addresses, or 0. The base holds the outputs' old values; that of a fresh output is its one fill."""
+
+    src: int
+    weights: int
+    out: int
+    base: int
+    arg: int
+
+
 class Output:
     """Where the old values of the outputs come from.
 
-    A kernel that visits every output reads them from the base, which for a fresh output is its fill.
-    For any other, the output is first made a copy of the base and then updated in place.
+    A kernel that visits every output reads them from the base. For any other, the output is first made a
+    copy of the base, and then updated in place.
     """
 
-    def __init__(self, spec: Spec, visits_all: bool) -> None:
+    def __init__(self, spec: Spec, visits_all: bool, threads: int) -> None:
         form = spec.form
-        self._spec, self.out = spec, form.out
-        self.in_place = spec.request.in_place or not visits_all
-        self._copies = self.in_place and not spec.request.in_place
-        fill = Operand(form.out.dtype, 0, 0, 0, False, 0, 0)
-        self.base = form.out if self.in_place else form.base or fill
-        self._fills: dict[Library, Array] = {}
+        self._spec, self._copy = spec, None
+        self.out, self.base = form.out, form.base or Operand(form.out.dtype, 0, 0, 0, False, 0, 0)
+        if not (visits_all or spec.request.in_place):
+            self._copy = Copy(self.out, self.base, form.batch, form.size, form.width, threads)
+            self.base = form.out
 
     def along_keys(self) -> None:
         """With one column, let vectors run along the keys instead."""
         self.out, self.base = (each._replace(column=each.entry) for each in (self.out, self.base))
 
     def writing(self, folding: Folding) -> Folding:
-        out = access(self.out)
-        out = out._replace(step="any") if out.step == "repeat" else out
-        includes_self = self._spec.request.includes_self
+        out, includes_self = access(self.out, written=True), self._spec.request.includes_self
         return folding._replace(out=out, base=access(self.base), includes_self=includes_self)
 
     def finisher(self, terms: Folding, columns: int | None, hashes: bool = False) -> int:
         """The kernel that writes out the tables of `terms`, whose rows have `columns`, or run along the keys."""
-        form = self._spec.form
-        elementwise = hashes and is_elementwise(form)
-        lanes = terms.lanes if hashes else lanes_for(form, columns or 16, 16)
+        elementwise = hashes and is_elementwise(self._spec.form)
+        lanes = terms.lanes if hashes else min(copy_lanes(self.out, self.base, columns or 16), 16)
         folding = Folding(
             terms.reduce, terms.term, lanes, lanes > 1, terms.counter, False, terms.with_position
         )
@@ -108,11 +126,8 @@ class Output:
             **fields,
         )
 
-    def start(self, job: "array[int]", lib: Library, out: Array, out_address: int, base: Array) -> None:
-        if self._spec.fill is not None:
-            base = self._fills.get(lib)
-            if base is None:  # of two threads that get here, one's fill stays, and both use it
-                base = self._fills.setdefault(lib, lib.full(out, (), self._spec.fill, self.out.dtype))
-        job[BASE] = out_address if self.in_place else lib.address(base)
-        if self._copies:
-            out[...] = base
+    def start(self, job: "array[int]", arrays: Arrays) -> None:
+        job[SRC], job[WEIGHTS], job[OUT], job[BASE], job[ARG] = arrays
+        if self._copy:
+            self._copy(arrays.out, arrays.base)
+            job[BASE] = arrays.out

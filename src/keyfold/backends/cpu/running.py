@@ -2,17 +2,12 @@
 
 import functools
 
-from keyfold.arrays import Array, Library
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import runs
 from keyfold.backends.cpu.kernels.jobs import Reader, Runs
 from keyfold.backends.cpu.launch import (
-    ARG,
     GATHER,
-    OUT,
-    SRC,
     TABLES,
-    WEIGHTS,
     Launch,
     field,
     scratch,
@@ -20,7 +15,7 @@ from keyfold.backends.cpu.launch import (
     strided,
 )
 from keyfold.backends.cpu.plan import Plan, ceil_div
-from keyfold.backends.cpu.reduction import Output, Spec, tables_of, terms_folding
+from keyfold.backends.cpu.reduction import Arrays, Output, Spec, tables_of, terms_folding
 from keyfold.backends.cpu.sorting import COUNT, ORDER, OUTPUTS, STARTS, Found
 from keyfold.dtypes import DType, position_type
 
@@ -33,7 +28,7 @@ class RunReduction:
     def __init__(self, spec: Spec, plan: Plan, order: DType | None, visits_all: bool) -> None:
         form, schedule, piece_length = spec.form, plan.schedule, plan.order.piece_length
         counter = position_type(form.entries + 1) if spec.request.omits_nan else None
-        self._output = output = Output(spec, visits_all)
+        self._output = output = Output(spec, visits_all, schedule.threads)
         self._terms = terms_folding(spec, schedule.lanes, form.width, counter)._replace(
             order=order and Access(order)
         )
@@ -74,22 +69,11 @@ class RunReduction:
             self._output.finisher(self._terms, self._width),
         )
 
-    def __call__(
-        self,
-        lib: Library,
-        found: Found,
-        gather: int,
-        src: int,
-        weights: int,
-        out: Array,
-        base: Array,
-        arg: int,
-    ) -> None:
+    def __call__(self, found: Found, gather: int, arrays: Arrays) -> None:
         job = self._template[:]
         job[STARTS], job[COUNT], job[OUTPUTS], job[ORDER], _ = found
-        job[GATHER], job[SRC], job[WEIGHTS], job[ARG] = gather, src, weights, arg
-        job[OUT] = address = lib.address(out)
-        self._output.start(job, lib, out, address, base)
+        job[GATHER] = gather
+        self._output.start(job, arrays)
         self._short(job)
         if job[_LONG_RUNS]:
             reduce, merge, job[_FINISH] = self._long

@@ -1,22 +1,25 @@
 """Solves a `Scatter`: finds the plan, and takes the route that the index allows."""
 
 import functools
+import weakref
 from typing import Any
 
 import numpy as np
 
 from keyfold.arrays import Array, Library
 from keyfold.backends import announce, forced_strategy
-from keyfold.backends.cpu.launch import Check, Rules, prefer_huge_pages, reader, rules_of
+from keyfold.backends.cpu.blocking import BlockedReduction
+from keyfold.backends.cpu.launch import Check, Rules, flat, prefer_huge_pages, reader, rules_of
 from keyfold.backends.cpu.plan import Request, is_sparse, plan_reduction
-from keyfold.backends.cpu.reduction import Spec, readers_of
+from keyfold.backends.cpu.reduction import Arrays, Spec, readers_of
 from keyfold.backends.cpu.running import RunReduction
 from keyfold.backends.cpu.sorting import Found, Scan, Sort
 from keyfold.backends.cpu.streaming import Stream
+from keyfold.backends.cpu.taking import reordering
 from keyfold.backends.cpu.threads import get_num_threads
 from keyfold.dtypes import INT64, DType
 from keyfold.faults import BadData
-from keyfold.form import Form, Operand
+from keyfold.form import Form
 from keyfold.groups import Groups
 from keyfold.problem import Fresh, Index, Scatter
 from keyfold.reductions import fill_is_identity, on_type, term_type
@@ -26,6 +29,7 @@ def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) 
     index, gather, target = problem.index, problem.gather, problem.target
     fill = target.fill if type(target) is Fresh else None
     routes = _routes(
+        lib,
         form,
         (problem.reduce, problem.include_self, problem.in_place, problem.omit_nan, problem.return_arg),
         fill,
@@ -40,21 +44,28 @@ def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) 
     announce("cpu", routes.plan)
     if not problem.in_place:
         prefer_huge_pages(lib, out, form.out.high)
-    weights = 0 if problem.weights is None else lib.address(problem.weights)
-    data = lib.address(problem.src), weights, out, target, 0 if arg is None else lib.address(arg)
+    arrays = Arrays(
+        lib.address(problem.src),
+        0 if problem.weights is None else lib.address(problem.weights),
+        lib.address(out),
+        lib.address(target) if fill is None else routes.fill_address,
+        0 if arg is None else lib.address(arg),
+    )
     rows = lib.address(gather.array) if gather else 0
 
     if routes.knows_runs and (not gather or routes.gather_is_whole([rows])):
         found = routes.scan(lib.address(index.values)) if index.ascends else _runs_of(lib, index.values)
+        if found and gather and routes.is_fixed_graph:
+            return routes.by_known_runs(found, lib.address(_sorted_rows(lib, index.values, gather)), arrays)
         if found:
-            return routes.by_known_runs(lib, found, rows, *data)
+            return routes.by_known_runs(found, rows, arrays)
     if index.ascends:
         _check_ascends(lib, index)
     indices = [lib.address(index.array), rows] if gather else [lib.address(index.array)]
     if routes.plan.strategy == "runs":
-        routes.by_sorting(lib, routes.sort(indices), rows, *data)
+        routes.by_sorting(routes.sort(indices), rows, arrays)
     else:
-        routes.by_streaming(lib, indices, *data)
+        routes.by_streaming(indices, arrays)
 
 
 def _describe(lib: Library, groups: Groups) -> tuple[DType | None, int]:
@@ -66,6 +77,18 @@ def _runs_of(lib: Library, groups: Groups) -> Found:
     return Found(lib.address(groups._offsets), groups.size, 0, order, groups)
 
 
+def _sorted_rows(lib: Library, groups: Groups, gather: Index) -> Array:
+    """`gather` in the order of `groups`. Both are immutable, so it is kept for as long as both live."""
+    known = groups._derived.setdefault("sorted rows", weakref.WeakKeyDictionary())
+    if gather.values not in known:
+        rows, dtype = gather.array, lib.dtype_of(gather.array)
+        ordered = lib.empty(rows, rows.shape, dtype)
+        reorder = reordering(flat(dtype), lib.dtype_of(groups._order), len(rows), get_num_threads())
+        reorder(lib.address(groups._order), lib.address(rows), lib.address(ordered))
+        known.setdefault(gather.values, ordered)
+    return known[gather.values]
+
+
 def _check_ascends(lib: Library, index: Index) -> None:
     values = lib.to_host(index.values)
     kept = values[(values >= 0) & (values < index.size)]
@@ -73,17 +96,12 @@ def _check_ascends(lib: Library, index: Index) -> None:
         raise BadData
 
 
-def _keys_operand(dtype: DType | None) -> Operand:
-    """Of the keys of a `Groups`, which are of the type of its order; those of segments are int64."""
-    dtype = dtype or INT64
-    return Operand(dtype, 0, dtype.itemsize, 0, False, 0, 0)
-
-
 class _Routes:
     """A plan, and the launches that it may need, each compiled when it is first taken."""
 
     def __init__(
         self,
+        lib: Library,
         form: Form,
         options: tuple[str, bool, bool, bool, bool],
         fill: complex | None,
@@ -99,17 +117,30 @@ class _Routes:
         reduce = on_type(reduce, form.out.dtype)
         term = term_type(reduce, form.out.dtype, form.src.dtype, form.weights and form.weights.dtype)
         if fill is not None:
+            self._fill = lib.full(lib.xp.empty(0, device="cpu"), (), fill, form.out.dtype)
+            self.fill_address = lib.address(self._fill)
             includes_self = fill_is_identity(reduce, fill) and not with_position and reduce != "logsumexp"
         self._order, self._groups = (None, form.size) if form.index else known
         prepared = ("sorted" if known else None) if form.index else "groups" if self._order else "segments"
+        self.is_fixed_graph = prepared == "groups" and bool(gather_known)
         request = Request(
-            reduce, term, includes_self, in_place, omits_nan and term.inexact, with_position, prepared
+            reduce,
+            term,
+            includes_self,
+            in_place,
+            omits_nan and term.inexact,
+            with_position,
+            prepared,
+            bool(gather_rules),
+            self.is_fixed_graph,
         )
-        index = form.index or _keys_operand(self._order), Rules(*rules)
-        gather = gather_rules and (form.gather or _keys_operand(gather_known[0]), Rules(*gather_rules))
-        self._spec, self._threads = Spec(form, request, (index,), gather, fill), threads
+        # The keys of a `Groups` are of the type of its order; those of segments are int64.
+        index = form.index or flat(self._order or INT64), Rules(*rules)
+        gather = gather_rules and (form.gather or flat(gather_known[0] or INT64), Rules(*gather_rules))
+        self._spec, self._threads = Spec(form, request, (index,), gather), threads
         self._sparse = is_sparse(form)
         self.plan = plan_reduction(form, request, threads, forced)
+        self._run_reduction = BlockedReduction if self.plan.schedule.block_width else RunReduction
         # The offsets of a `Groups` are as many as its outputs, so a sparse update must not walk them.
         self.knows_runs = (
             self.plan.strategy == "runs" and bool(prepared) and (bool(form.index) or not self._sparse)
@@ -130,9 +161,10 @@ class _Routes:
         return Scan(self._spec.indices[0][0], form.entries, form.size, self._sparse, self._threads)
 
     @functools.cached_property
-    def by_known_runs(self) -> RunReduction:
+    def by_known_runs(self) -> RunReduction | BlockedReduction:
+        spec = self._spec._replace(gather_is_sorted=self.is_fixed_graph)
         visits_all = not self._sparse and self._groups == self._spec.form.size
-        return RunReduction(self._spec, self.plan, self._order, visits_all)
+        return self._run_reduction(spec, self.plan, self._order, visits_all)
 
     @functools.cached_property
     def sort(self) -> Sort:
@@ -140,8 +172,8 @@ class _Routes:
         return Sort(readers_of(self._spec), form.entries, form.size, self._sparse, self._threads)
 
     @functools.cached_property
-    def by_sorting(self) -> RunReduction:
-        return RunReduction(self._spec, self.plan, self.sort.position, not self._sparse)
+    def by_sorting(self) -> RunReduction | BlockedReduction:
+        return self._run_reduction(self._spec, self.plan, self.sort.position, not self._sparse)
 
     @functools.cached_property
     def by_streaming(self) -> Stream:

@@ -3,18 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from keyfold.arrays import Array, Library
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.kernels import finish, hashing, scalars, stream
 from keyfold.backends.cpu.kernels.jobs import SPARE_ROWS, Folding, Reader, Split, Tables
 from keyfold.backends.cpu.launch import (
-    ARG,
     GATHER,
     HIGHEST,
-    OUT,
-    SRC,
     TABLES,
-    WEIGHTS,
     Check,
     Launch,
     reader,
@@ -23,8 +18,8 @@ from keyfold.backends.cpu.launch import (
     set_indices,
     sliced,
 )
-from keyfold.backends.cpu.plan import Plan, ceil_div, is_elementwise, transpose
-from keyfold.backends.cpu.reduction import Output, Spec, readers_of, tables_of, terms_folding
+from keyfold.backends.cpu.plan import Plan, ceil_div, is_elementwise, transpose, transposed
+from keyfold.backends.cpu.reduction import Arrays, Output, Spec, readers_of, tables_of, terms_folding
 from keyfold.dtypes import position_type
 from keyfold.faults import BadData
 from keyfold.form import Operand
@@ -36,9 +31,7 @@ class Stream:
         schedule, request = plan.schedule, spec.request
         direct, hashes = plan.strategy == "direct", plan.strategy == "hash"
         if schedule.transposed:
-            indices = tuple(
-                (each._replace(batch=0, column=each.batch), rules) for each, rules in spec.indices
-            )
+            indices = tuple((transposed(each), rules) for each, rules in spec.indices)
             spec = spec._replace(form=transpose(spec.form), indices=indices)
         form, elementwise = spec.form, is_elementwise(spec.form)
         owned = max(ceil_div(form.size, schedule.owners), 1)
@@ -49,6 +42,7 @@ class Stream:
             owned_keys=owned,
             tiles=ceil_div(form.width, schedule.tile_width),
             tile_width=schedule.tile_width,
+            rows_ahead=scalars.STREAM_AHEAD // schedule.tile_width + 1,
         )
         groups = form.batch * split.tiles * split.owners if form.entries and form.rows else 0
         fused = (
@@ -72,7 +66,7 @@ class Stream:
         if fused:
             revisits = form.batch > 1 and not elementwise and form.size <= form.entries
             folding = folding._replace(revisits=revisits, replicates=plan.order.replicates)
-        self._output = output = Output(spec, visits_all=not (direct or hashes))
+        self._output = output = Output(spec, not (direct or hashes), schedule.threads)
         tables, finisher, stage = Tables(), 0, 0
         if direct:
             folding = output.writing(folding._replace(knows_hits=True))
@@ -84,7 +78,7 @@ class Stream:
         if fused:
             index = reading(*spec.indices[0], elementwise)
             folding = folding._replace(index=index.values, wraps=index.wraps, ignores=index.ignores)
-        else:
+        elif groups:
             stage = compiled(
                 stream.stage, stream.Staging(elementwise, folding.filters, hashes, direct)
             ).address
@@ -113,17 +107,7 @@ class Stream:
         if strict and form.entries and (not groups or (request.in_place and writes_early)):
             self._check = Check(readers, batch, form.entries, width, schedule.threads)
 
-    def __call__(
-        self,
-        lib: Library,
-        indices: Sequence[int],
-        src: int,
-        weights: int,
-        out: Array,
-        base: Array,
-        arg: int,
-        seen: int | None = None,
-    ) -> int:
+    def __call__(self, indices: Sequence[int], arrays: Arrays, seen: int | None = None) -> int:
         """`indices` are addresses, with that of `gather` last. Given a key `seen`, returns the highest of all."""
         if self._check and not self._check(indices):
             raise BadData
@@ -131,9 +115,8 @@ class Stream:
         if seen is not None:
             job[HIGHEST] = seen
         set_indices(job, indices)
-        job[GATHER], job[SRC], job[WEIGHTS], job[ARG] = indices[-1], src, weights, arg
-        job[OUT] = address = lib.address(out)
-        self._output.start(job, lib, out, address, base)
+        job[GATHER] = indices[-1]
+        self._output.start(job, arrays)
         if self._scratch_bytes:
             _owner, job[TABLES] = scratch(self._scratch_bytes)
         if not self._reduce(job):

@@ -1,6 +1,7 @@
 """Solves the problems that read rows by index."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from keyfold.arrays import Array, Library
@@ -18,6 +19,7 @@ from keyfold.backends.cpu.launch import (
     Launch,
     Rules,
     access,
+    flat,
     job_template,
     operand_of,
     prefer_huge_pages,
@@ -54,8 +56,15 @@ def take(lib: Library, problem: Take, form: Form, out: Array) -> None:
         raise BadData
 
 
-class _Taker:
-    def __init__(self, lib: Library, form: Form, keys_layout: Any, rules: Any, threads: int) -> None:
+@functools.lru_cache(maxsize=1024)
+def _taker(lib: Library, form: Form, keys_layout: Any, rules: Any, threads: int) -> "Taker":
+    return Taker(
+        form if form.index else replace(form, index=operand_of(lib, keys_layout)), Rules(*rules), threads
+    )
+
+
+class Taker:
+    def __init__(self, form: Form, rules: Rules, threads: int) -> None:
         self.plan = plan_take(form, threads)
         schedule = self.plan.schedule
         form = transpose(form) if schedule.transposed else form
@@ -64,7 +73,8 @@ class _Taker:
             is_elementwise(form),
             ceil_div(form.width, schedule.tile_width),
         )
-        readers = [reader(form.index or operand_of(lib, keys_layout), Rules(*rules), elementwise)]
+        assert form.index
+        readers = [reader(form.index, rules, elementwise)]
         split = sliced(form.entries, schedule.slices, tiles=tiles, tile_width=schedule.tile_width)
         self._template = job_template(
             readers,
@@ -76,15 +86,13 @@ class _Taker:
         )
         ragged = bool(form.width % lanes or schedule.tile_width % lanes)
         folding = Folding(
-            "replace", form.src.dtype, lanes, ragged, src=access(form.src), out=access(form.out)
+            "replace", form.src.dtype, lanes, ragged, src=access(form.src), out=access(form.out, written=True)
         )
         folding = folding._replace(elementwise=elementwise, wide=elementwise or schedule.tile_width > lanes)
         tasks = form.batch * tiles * split.slices
         self._launch = Launch(kernels.take_rows, folding, tasks, schedule.threads)
         # Rows of no columns are not copied, but their index is still checked.
-        self._check = (
-            Check(readers, 1, form.entries, 1, 1) if not tasks and form.index and form.index.high else None
-        )
+        self._check = Check(readers, 1, form.entries, 1, 1) if not tasks and form.index.high else None
 
     def __call__(self, keys: int, src: int, out: int) -> bool:
         if self._check:
@@ -94,7 +102,13 @@ class _Taker:
         return self._launch(job)
 
 
-_taker = functools.lru_cache(maxsize=1024)(_Taker)
+@functools.lru_cache(maxsize=1024)
+def reordering(values: Operand, order: DType, count: int, threads: int) -> Taker:
+    """What puts `count` values, one for each entry, in the order of the runs."""
+    form = Form(
+        1, count, 1, count, count, flat(values.dtype), values, flat(order), None, None, None, None, False
+    )
+    return Taker(form, Rules(count, skips=True), threads)
 
 
 def dots(lib: Library, problem: Dots, out: Array) -> None:

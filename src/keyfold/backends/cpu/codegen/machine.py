@@ -1,6 +1,7 @@
 """Facts about the processor that Numba compiles for. No result depends on them."""
 
 import platform
+from pathlib import Path
 
 from numba.core.registry import cpu_target
 
@@ -10,3 +11,6 @@ CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine() in ("aarch64", "ar
 MASKS_EVERY_TYPE = "+avx512bw" in _FEATURES
 # How much of a row's running result fits in registers, with as much again left for the terms.
 REGISTER_BYTES = 512 if "+avx512f" in _FEATURES else 256
+# Linux lists each cache of a core in kilobytes, as in "32768K". Elsewhere none is assumed.
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+LAST_CACHE_BYTES = max((int(file.read_text().strip("K\n") or 0) << 10 for file in _CACHES), default=0)

@@ -1,12 +1,15 @@
 """Records of int64 that Python fills and kernels read by name.
 
 A record is a dataclass of ints and other records. In a kernel it is a pointer, whose Numba type also
-carries the variant: the facts that are fixed at compile time, read as `record.variant.name`.
+carries the variant: the facts that are fixed at compile time, read as `record.variant.name`. Kernels
+may write only to a record whose class says that it `changes`.
 """
 
 import functools
 import hashlib
+import operator
 from array import array
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
@@ -44,12 +47,21 @@ def offset_of(record: type, path: str) -> int:
 def pack(*records: Any) -> "array[int]":
     packed = array("q")
     for record in records:
-        for value in vars(record).values():
-            if isinstance(value, int):
-                packed.append(value)
-            else:
-                packed.extend(pack(value))
+        packed.extend(array("q", _words_of(type(record))(record)))
     return packed
+
+
+@functools.cache
+def _words_of(record: type) -> Callable[[Any], tuple[int, ...]]:
+    def paths(record: type) -> list[str]:
+        kinds = {name: kind for name, (_, kind) in layout(record).items() if name}
+        inner = {
+            name: [""] if kind is int else [f".{path}" for path in paths(kind)]
+            for name, kind in kinds.items()
+        }
+        return [name + rest for name in kinds for rest in inner[name]]
+
+    return operator.attrgetter(*paths(record))
 
 
 class RecordType(types.Type):
@@ -79,7 +91,7 @@ class _RecordFields(AttributeTemplate):
 
 def read_field(builder: Any, record: Any, pointer: Any, path: str) -> Any:
     value = builder.load(builder.gep(pointer, [WORD(offset_of(record, path))]))
-    if record.__dataclass_params__.frozen:  # so that stores to arrays do not force it to be read again
+    if not getattr(record, "changes", False):  # so that stores to arrays do not force it to be read again
         value.set_metadata("invariant.load", builder.module.add_metadata([]))
     return value
 

@@ -11,10 +11,11 @@ DROPPED, BAD = -1, -2  # what stands for an entry that has no key
 SPARE_ROWS = 8  # a hot key is spread over this many rows, to hide the delay from a store to its reload
 
 
-@dataclass
+@dataclass(slots=True)
 class Status:
     """What the threads of a job share. It is the head of every job."""
 
+    changes: ClassVar = True
     kernel: int = 0
     tasks: int = 0
     grain: int = 1  # tasks claimed at a time
@@ -25,7 +26,7 @@ class Status:
     long_runs: int = 0  # there are some, left for the next kernel
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Strided:
     address: int = 0
     batch: int = 0  # strides, in bytes
@@ -54,13 +55,13 @@ class Reading(NamedTuple):
         return -(1 << 63) if self.values.dtype is UINT64 else 0
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Reader:
     """One index, and the kernel that turns its values into keys."""
 
     variant: ClassVar[Reading]
     kernel: int = 0
-    values: Strided = Strided()
+    values: Strided = field(default_factory=Strided)
     size: int = 0
     ignore: int = 0
     outside: int = BAD  # what a value out of range becomes
@@ -86,6 +87,7 @@ class Folding(NamedTuple):
     knows_hits: bool = False  # the kernel tells `write` how many terms there were
     order: Access | None = None  # the entry at each sorted position
     gather: Access | None = None
+    gather_is_sorted: bool = False  # it has the row at each sorted position, not of each entry
     elementwise: bool = False  # each column has keys of its own
     wide: bool = False  # a row is more than one vector
     filters: bool = False  # threads own ranges of keys
@@ -135,7 +137,7 @@ class Folding(NamedTuple):
         return self.lanes * access.dtype.itemsize if access and access.step == "unit" else 0
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Tables:
     """Scratch memory of states: plane after plane, each of `capacity` slots, `pitch` slots to a key."""
 
@@ -147,7 +149,7 @@ class Tables:
     hash_offset: int = 0  # where in a table its hash map lies
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Split:
     """The tasks: every combination of a slice of entries, a range of keys, a tile of columns and a batch."""
 
@@ -158,9 +160,10 @@ class Split:
     tiles: int = 1
     tile_width: int = 1
     batches: int = 1  # that one task takes
+    rows_ahead: int = 0  # of a tile, to prefetch
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Runs:
     """Run r is the sorted positions from `starts[r]` up to `starts[r + 1]`."""
 
@@ -173,7 +176,7 @@ class Runs:
     lookahead: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Job:
     variant: ClassVar[Any]  # a `Folding`, unless the kernel says otherwise
     status: Status = field(default_factory=Status)
@@ -182,25 +185,26 @@ class Job:
     width: int = 1
     size: int = 0
     rows: int = 0
-    out: Strided = Strided()
-    base: Strided = Strided()
-    src: Strided = Strided()
-    weights: Strided = Strided()
+    out: Strided = field(default_factory=Strided)
+    base: Strided = field(default_factory=Strided)
+    src: Strided = field(default_factory=Strided)
+    weights: Strided = field(default_factory=Strided)
     arg: int = 0  # laid out as `out`
-    split: Split = Split()
-    tables: Tables = Tables()
-    runs: Runs = Runs()
+    split: Split = field(default_factory=Split)
+    tables: Tables = field(default_factory=Tables)
+    runs: Runs = field(default_factory=Runs)
     stage: int = 0  # kernels that the main one calls
     finish: int = 0
-    gather: Reader = Reader()
+    gather: Reader = field(default_factory=Reader)
     readers: int = 0
-    reader: Reader = Reader()  # the other readers follow the job
+    reader: Reader = field(default_factory=Reader)  # the other readers follow the job
 
 
-@dataclass
+@dataclass(slots=True)
 class Tile:
     """A task's place in the problem, and the block of entries that it has in hand."""
 
+    changes: ClassVar = True
     batch: int
     column: int
     columns: int

@@ -106,9 +106,17 @@ def merge_pieces(job: Job, task: int, worker: int) -> int:
 def _chunk(job: Job, batch: int, start: int, stop: int, column: int, right: int) -> Any:
     state = short_identity(job)
     for position in range(start, stop):
-        _prefetch_term(job, batch, position, column)
+        _prefetch_term(job, batch, position, column, right)
         entry = _entry(job, position)
-        state = add_term(job, batch, entry, _row(job, entry), column, right - column, state)
+        state = add_term(
+            job,
+            batch,
+            entry,
+            _row(job, position if job.variant.gather_is_sorted else entry),
+            column,
+            right - column,
+            state,
+        )
     return state
 
 
@@ -177,25 +185,28 @@ def _row(job: Job, entry: int) -> int:
 
 
 @inline
-def _prefetch_term(job: Job, batch: int, position: int, column: int) -> None:
+def _prefetch_term(job: Job, batch: int, position: int, column: int, right: int) -> None:
     """Ask for the same columns of a later row, and for what will be needed to find the row after that."""
     folding = job.variant
     runs = job.runs
     row = position + runs.lookahead
-    if folding.ordered or folding.gathers:  # a wrong guess is harmless, so the row itself needs no bound
+    if folding.ordered or folding.gathers:
         row = min(row, runs.positions - 1)
-        row = _entry(job, row) if folding.gathers else _order(job, runs.order, row * folding.order_bytes)
-        row = (
-            _gather(job, job.gather.values.address, row * job.gather.values.entry) if folding.gathers else row
-        )
+        if folding.ordered and not folding.gather_is_sorted:
+            row = _entry(job, row)
+        if folding.gathers:
+            row = _gather(job, job.gather.values.address, row * job.gather.values.entry)
     address = job.src.address + batch * job.src.batch + row * job.src.entry + column * job.src.column
+    last = max(folding.src_bytes - 1, 0)
+    if folding.ragged and folding.src_bytes:
+        last = min(last, (right - column) * job.src.column - 1)
     for offset in range(0, folding.src_bytes, LINE):
-        prefetch(address + offset)
+        prefetch(address + min(offset, last))
     if folding.ordered or folding.gathers or not folding.src_bytes:  # rows seldom start on a line
-        prefetch(address + max(folding.src_bytes - 1, 0))
+        prefetch(address + last)
     if folding.ordered and (folding.gathers or folding.weighted):
         entry = _entry(job, min(position + 2 * runs.lookahead, runs.positions - 1))
-        if folding.gathers:
+        if folding.gathers and not folding.gather_is_sorted:
             prefetch(job.gather.values.address + entry * job.gather.values.entry)
         if folding.weighted:
             prefetch(job.weights.address + batch * job.weights.batch + entry * job.weights.entry)

@@ -11,10 +11,10 @@ from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Job, Tile
 from keyfold.backends.cpu.kernels.keys import key_of, slice_bounds
 from keyfold.backends.cpu.kernels.states import (
     add_term,
-    identity,
     load_state,
     merge,
     prefetch_slot,
+    short_identity,
     store_state,
     write,
 )
@@ -74,7 +74,7 @@ def _add_line(
     src = job.src.address + tile.batch * job.src.batch + entry * job.src.entry
     src_ahead, index_ahead = src + STREAM_AHEAD * folding.src_bytes, line + STREAM_AHEAD * folding.index_bytes
     if folding.elementwise:
-        rows = STREAM_AHEAD // tile.columns + 1
+        rows = job.split.rows_ahead
         src_ahead, index_ahead = src + rows * job.src.entry, line + rows * job.reader.values.entry
     base_ahead = job.base.address + (tile.batch + folding.direct) * job.base.batch
     place = tile.table, tile.batch, entry, left, tile.hot if is_hot else NO_KEY, tile.owned + 1
@@ -130,7 +130,7 @@ def _add(job: Job, place: tuple[int, ...], key: int, column: int, turn: int, is_
     folding = job.variant
     table, batch, entry, left, hot, spares = place
     if folding.direct:
-        state = add_term(job, batch, entry, entry, column, 1, identity(job))
+        state = add_term(job, batch, entry, entry, column, 1, short_identity(job))
         write(job, batch, key, column if folding.elementwise else 0, 1, 1, state)
     else:
         if folding.elementwise:

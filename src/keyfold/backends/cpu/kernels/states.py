@@ -3,6 +3,7 @@
 Each takes the job first, whose `Folding` says what to emit. `active` is how many columns are left in the row.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,7 @@ def _combiner(folding: Folding, short: bool) -> Combiner:
     return combiner_for(folding.reduce, dtype, folding.with_position)
 
 
+@functools.cache
 def planes_of(folding: Folding, short: bool = False) -> list[DType]:
     return _combiner(folding, short).planes + ([folding.counter] if folding.counter else [])
 

@@ -12,9 +12,9 @@ from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Job, Tile
 from keyfold.backends.cpu.kernels.keys import prefetch_bytes, read_keys, slice_bounds
 from keyfold.backends.cpu.kernels.states import (
     add_term,
-    identity,
     load_state,
     prefetch_slot,
+    short_identity,
     store_state,
     write_at,
 )
@@ -58,6 +58,12 @@ def reduce_stream(job: Job, task: int, worker: int) -> int:
         if folding.spreads and tile.rows == BLOCK:
             follow_hot_key(job, tile, slots[0], slots[BLOCK // 2], slots[BLOCK - 1])
         count = call(job.stage, job, tile)
+        if folding.looks_ahead and folding.lanes == 1:  # the lines of a whole block fit the first cache
+            for staged in range(count * columns if folding.elementwise else count):
+                if folding.direct:
+                    prefetch(job.out.address + slots[staged])
+                else:
+                    prefetch_slot(job, table, slots[staged])
         for staged in range(count):
             i = picked[staged] if folding.filters else staged
             row = clamp(rows[i], job.rows - 1) if folding.gathers else first + i
@@ -82,13 +88,13 @@ def reduce_stream(job: Job, task: int, worker: int) -> int:
                 slot = slots[staged * columns + c] if folding.elementwise else slots[staged]
                 along, active = 0 if folding.elementwise else c, columns - c
                 if folding.direct:
-                    if folding.looks_ahead:
+                    if folding.looks_ahead and folding.lanes > 1:
                         prefetch(job.out.address + slots[later] + along * job.out.column)
                     if slot != NO_SLOT:
-                        state = add_term(job, batch, first + i, row, left + c, active, identity(job))
+                        state = add_term(job, batch, first + i, row, left + c, active, short_identity(job))
                         write_at(job, slot + along * job.out.column, active, 1, state)
                 else:
-                    if folding.looks_ahead:
+                    if folding.looks_ahead and folding.lanes > 1:
                         prefetch_slot(job, table, slots[later] + along)
                     state = load_state(job, table, slot + along)
                     store_state(

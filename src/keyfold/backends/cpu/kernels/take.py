@@ -1,4 +1,4 @@
-"""The kernels that read by index: rows, and dot products of pairs of rows."""
+"""The kernels that reduce nothing by key: copies, rows by index, and dot products of pairs of rows."""
 
 from keyfold.backends.cpu.codegen.memory import Span, converted, store
 from keyfold.backends.cpu.codegen.primitives import call, prefetch, words_at
@@ -10,6 +10,16 @@ from keyfold.backends.cpu.kernels.states import Emitter, add_term, identity, sta
 from keyfold.backends.cpu.kernels.tasks import new_block, new_tile, place_tile
 
 AHEAD = 8  # rows
+
+
+def copy_rows(job: Job, task: int, worker: int) -> int:
+    tile = new_tile()
+    start, stop = slice_bounds(job, place_tile(job, tile, task))
+    batch, left, right = tile.batch, tile.column, tile.column + tile.columns
+    for row in range(start, stop):
+        for c in range(left, right, job.variant.lanes):
+            _copy(job, batch, row, row, c, right - c)
+    return 0
 
 
 def take_rows(job: Job, task: int, worker: int) -> int:
@@ -25,11 +35,16 @@ def take_rows(job: Job, task: int, worker: int) -> int:
         tile.first, tile.rows = first, rows
         if read_keys(job, tile) == BAD:
             return 0
+        if not folding.wide and folding.src_bytes <= LINE:  # the lines of a whole block fit the first cache
+            for i in range(rows):
+                prefetch(corner + keys[i] * job.src.entry)
+                if folding.src_bytes > 8:  # rows seldom start on a line
+                    prefetch(corner + keys[i] * job.src.entry + folding.src_bytes - 1)
         for i in range(rows):
             for c in range(0, columns if folding.wide else 1, folding.lanes):
                 key = keys[i * columns + c] if folding.elementwise else keys[i]
-                if folding.src_bytes >= LINE:
-                    later = corner + keys[min(i + AHEAD, rows - 1)] * job.src.entry + c * job.src.column
+                if (folding.wide and not folding.elementwise) or folding.src_bytes > LINE:
+                    later = corner + keys[min(i + 2 * AHEAD, rows - 1)] * job.src.entry + c * job.src.column
                     for offset in range(0, folding.src_bytes + 1, LINE):
                         prefetch(later + offset)
                 if key < 0:

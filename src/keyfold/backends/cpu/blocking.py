@@ -1,0 +1,61 @@
+"""Reduces gathered rows a block of columns at a time.
+
+Each row of the source is read many times, in no order. A block of its columns, copied side by side, stays in
+the last cache where the whole source would not. Columns are independent, so no bit changes.
+"""
+
+from dataclasses import replace
+
+from keyfold.backends.cpu.copying import Copy
+from keyfold.backends.cpu.launch import flat, scratch
+from keyfold.backends.cpu.plan import Plan, lanes_for
+from keyfold.backends.cpu.reduction import Arrays, Spec
+from keyfold.backends.cpu.running import RunReduction
+from keyfold.backends.cpu.sorting import Found
+from keyfold.backends.cpu.taking import reordering
+from keyfold.dtypes import DType
+from keyfold.form import Operand
+
+
+class BlockedReduction:
+    def __init__(self, spec: Spec, plan: Plan, order: DType | None, visits_all: bool) -> None:
+        form, threads, block = spec.form, plan.schedule.threads, plan.schedule.block_width
+        assert spec.gather
+        self._form, self._block_bytes = form, form.rows * block * form.src.dtype.itemsize
+        gather, weights = spec.gather[0], form.weights
+        # Every block walks the rows and weights, so they are put in the runs' order once.
+        self._reorderings = {}
+        if order and not spec.gather_is_sorted:
+            self._reorderings["gather"] = reordering(gather, order, form.entries, threads), gather.dtype
+            gather = flat(gather.dtype)
+        if order and weights:
+            self._reorderings["weights"] = reordering(weights, order, form.entries, threads), weights.dtype
+            weights = flat(weights.dtype)
+        itemsize = form.src.dtype.itemsize
+        packed = Operand(form.src.dtype, 0, block * itemsize, itemsize, False, 0, 0)
+        self._steps = {}
+        for width in {block, form.width % block} - {0}:
+            narrow = replace(form, width=width, src=packed, weights=weights)
+            lanes = lanes_for(narrow, width, plan.schedule.lanes)
+            narrow_plan = replace(plan, schedule=replace(plan.schedule, tile_width=width, lanes=lanes))
+            narrow_spec = spec._replace(form=narrow, gather=(gather, spec.gather[1]))
+            pack = Copy(packed, form.src, 1, form.rows, width, threads)
+            self._steps[width] = pack, RunReduction(narrow_spec, narrow_plan, None, visits_all)
+        self._block = block
+
+    def __call__(self, found: Found, gather: int, arrays: Arrays) -> None:
+        form, per_entry, owners = self._form, {"gather": gather, "weights": arrays.weights}, {}
+        for name, (reorder, dtype) in self._reorderings.items():
+            owners[name], address = scratch(form.entries * dtype.itemsize)
+            reorder(found.order, per_entry[name], address)
+            per_entry[name] = address
+        _owner, packed = scratch(self._block_bytes)
+        for column in range(0, form.width, self._block):
+            pack, reduce = self._steps[min(self._block, form.width - column)]
+            pack(packed, arrays.src + column * form.src.column)
+            base = arrays.base + column * (form.base.column if form.base else 0)
+            reduce(
+                found,
+                per_entry["gather"],
+                Arrays(packed, per_entry["weights"], arrays.out + column * form.out.column, base, 0),
+            )
