@@ -73,7 +73,7 @@ def _scatter_into(lib: Library, backend: Backend, problem: Scatter, out: Array, 
             return _scatter_into(lib, backend, replace(inputs, target=out), out, arg)
     if form.spare_axis is None:
         return backend.scatter(lib, problem, form, out, arg)
-    if problem.in_place and index.invalid == "raise" and _is_elementwise(index):
+    if problem.in_place and index.invalid != "skip" and _is_elementwise(index) and lib.may_wait(out, index.invalid):
         # A later slice must not find a bad index after an earlier one has written.
         low, high = backend.bounds(lib, replace(index, values=unbroadcast(index.values).reshape(-1)))
         if low < 0 or high >= index.size:
@@ -186,7 +186,7 @@ def _slices(axis: int, out: Array) -> list[Callable[[Array], Array]]:
 
 
 def _map_arrays(value: Any, function: Callable[[Array], Array], groups: bool = False) -> Any:
-    """A problem or a result with `function` applied to its arrays; with `groups`, to those of `Groups` too."""
+    """A problem or a result with `function` applied to its arrays; with `groups`, to a `Groups`' too."""
     if is_array(value):
         return function(value)
     if type(value) is tuple:

@@ -10,7 +10,7 @@ from keyfold.arrays import Array, Library
 from keyfold.backends import announce, forced_strategy
 from keyfold.backends.cpu.indexing import bounds
 from keyfold.backends.cpu.launch import Rules, operand_of, prefer_huge_pages, rules_of
-from keyfold.backends.cpu.plan import DIRECT_RATIO, Request, plan_reduction
+from keyfold.backends.cpu.plan import DIRECT_RATIO, GUESS_FROM, SAMPLE, Request, plan_reduction
 from keyfold.backends.cpu.reduction import Arrays, Spec
 from keyfold.backends.cpu.streaming import Stream
 from keyfold.backends.cpu.threads import get_num_threads
@@ -21,16 +21,13 @@ from keyfold.problem import MAX_BINS, Histogram, Index
 from keyfold.reductions import term_type
 
 _ZERO = array("q", [0, 0])  # of any type
-_SAMPLE = 1024
-# From this many entries on, a second pass over the input costs more than a sample and a few spare bins.
-_GUESS_FROM = 1 << 17
 
 
 def histogram(lib: Library, problem: Histogram) -> Array:
     if not problem.grows:
         return _count(lib, problem, problem.inputs)[0]
     index = problem.inputs[0]
-    if index.values.shape[1] >= _GUESS_FROM and (table := _count_by_guess(lib, problem)) is not None:
+    if index.array.shape[-1] >= GUESS_FROM and (table := _count_by_guess(lib, problem)) is not None:
         return table
     low, high = bounds(lib, index)
     if high >= MAX_BINS or (low < 0 and index.invalid != "skip"):
@@ -41,8 +38,8 @@ def histogram(lib: Library, problem: Histogram) -> Array:
 def _count_by_guess(lib: Library, problem: Histogram) -> Array | None:
     """Count into the length that a sample suggests, so that the same pass finds the largest value."""
     index = problem.inputs[0]
-    entries = index.values.shape[1]
-    low, high = bounds(lib, index, every=entries // _SAMPLE | 1)
+    entries = index.array.shape[-1]
+    low, high = bounds(lib, index, every=entries // SAMPLE | 1)
     # While the table stays in a near cache, room for a long tail costs nothing.
     guess = max(high + high // 32, min(4 * high, 1 << 17), 255)
     coarse = guess.bit_length() - 4  # a few lengths only, so that plans are found again
@@ -53,8 +50,8 @@ def _count_by_guess(lib: Library, problem: Histogram) -> Array | None:
         table, highest = _count(lib, problem, [_sized(index, guess, "raise")], high)
     except BadData:  # the guess was too small, or a value is negative
         return None
-    table = table[:, : max(highest + 1, index.size)]
-    return table if len(table) == 1 and 8 * highest > 7 * guess else lib.copy(table)
+    table = table[..., : max(highest + 1, index.size)]
+    return table if table.ndim == 1 and 8 * highest > 7 * guess else lib.copy(table)
 
 
 def _sized(index: Index, length: int, invalid: str) -> Index:
@@ -94,8 +91,9 @@ class _Counter:
         forced: str | None,
     ) -> None:
         indices = tuple((operand_of(lib, layout), Rules(*rules)) for layout, rules in inputs)
-        (batch, entries), bins = inputs[0][0][1], math.prod(rules.size for _, rules in indices)
-        self.shape, self.out_bytes = (batch, bins), batch * bins * dtype.itemsize
+        shape, bins = inputs[0][0][1], math.prod(rules.size for _, rules in indices)
+        batch, entries = (1, *shape)[-2:]
+        self.shape, self.out_bytes = (*shape[:-1], bins), batch * bins * dtype.itemsize
         out = Operand(dtype, bins * dtype.itemsize, dtype.itemsize, 0, False, 0, self.out_bytes)
         src = indices[0][0] if weights is None else operand_of(lib, weights)
         # The planner asks only whether the index differs between rows, which it does if any input does.
@@ -103,7 +101,7 @@ class _Counter:
         form = Form(batch, entries, 1, bins, entries, out, src, index, None, None, None, None, False)
         if weights is not None:
             term = term_type("sum", dtype, src.dtype)
-        else:  # narrow counters halve a table; wide ones let a table that is large anyway be the output itself
+        else:  # narrow counters halve a table; wide ones can be the output itself
             term = UINT32 if DIRECT_RATIO * bins <= entries < 1 << 32 and forced != "direct" else INT64
         request = Request("sum", term, includes_self=True)
         self.plan = plan_reduction(form, request, threads, None if forced == "runs" else forced)

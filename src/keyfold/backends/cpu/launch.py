@@ -1,4 +1,4 @@
-"""What every launch shares: describing arrays and indices to kernels, scratch memory, and starting threads."""
+"""What every launch shares: describing arrays and indices to kernels, scratch memory, and threads."""
 
 import contextlib
 import ctypes
@@ -108,7 +108,7 @@ def as_word(value: int) -> int:
 
 
 def reader(operand: Operand, rules: Rules, elementwise: bool = False, role: str = "first") -> Reader:
-    """After the "first" index, another is a further "digit" of the key, or a "guard" that can only drop it."""
+    """After the "first" index, another is a further "digit" of the key, or a "guard" that may drop it."""
     kernel = compiled(keys.read_index, reading(operand, rules, elementwise, role != "first"))
     radix, weight = (1, 0) if role == "guard" else (rules.size, 1)
     outside = DROPPED if rules.skips else BAD
@@ -160,7 +160,7 @@ def scratch(size: int) -> tuple[Any, int]:
 
 
 def prefer_huge_pages(lib: Library, fresh: Array, size: int) -> None:
-    """Faults on small pages can take longer than the kernel. NumPy asks for huge ones itself; PyTorch does not."""
+    """Faults on small pages can take longer than the kernel. NumPy asks for huge ones; PyTorch does not."""
     if size >= 2 * _HUGE_PAGE and lib is not ndarrays:
         start = lib.address(fresh)
         first = start + mmap.PAGESIZE - 1 & -mmap.PAGESIZE

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from keyfold.backends.cpu.codegen.machine import LAST_CACHE_BYTES, REGISTER_BYTES
+from keyfold.backends.cpu.kernels.jobs import BLOCK
 from keyfold.dtypes import DType
 from keyfold.form import Form, Operand
 from keyfold.reductions import FLOAT32_TERMS, REDUCTIONS, accumulator_type, is_exact, needs_hits
@@ -18,10 +19,16 @@ DIRECT_RATIO = 2
 NARROW_ROW_BYTES = 64
 # A table of this size stays in a core's second cache while the input streams past.
 CACHED_TABLE_BYTES = 512 << 10
-# Among so few keys, a term often has to wait for the one before it; replicas of this still fit the first cache.
+# Among so few keys a term often waits for the one before it; replicas of this still fit the first cache.
 TINY_TABLE_BYTES = 2 << 10
 # Beyond this, a table is in the last cache or in memory, and its slots are worth asking for early.
 NEAR_CACHE_BYTES = 1 << 20
+# What a last cache may be taken to hold. It is a constant because strategies, and so bits, depend on it.
+FAR_CACHE_BYTES = 16 << 20
+# Rows are asked for this far ahead: what memory delivers to a core in the time of a few misses.
+LOOKAHEAD_BYTES = 12 << 10
+# From this many entries on, a pass to find a histogram's length costs more than a sample and spare bins.
+GUESS_FROM, SAMPLE = 1 << 17, 1024
 # With this many terms a slot, clearing and merging one more table is a small part of filling it.
 TERMS_PER_SLOT = 16
 # Floating sums are cut into slices whatever the machine, so that the largest still has work for each core.
@@ -176,7 +183,9 @@ def _choose(form: Form, request: Request, valid: set[str]) -> tuple[str, str]:
         if request.prepared in ("segments", "sorted") and not sparse:
             return "runs", "the entries are in order, so each run is reduced in registers and written once"
         # Out of order, a narrow row costs a whole cache line, unless the lines are in a cache already.
-        is_cheap = row_bytes >= NARROW_ROW_BYTES or (row_bytes >= 16 and row_bytes * form.rows <= 16 << 20)
+        is_cheap = row_bytes >= NARROW_ROW_BYTES or (
+            row_bytes >= 16 and row_bytes * form.rows <= FAR_CACHE_BYTES
+        )
         if request.prepared == "groups" and is_cheap and not sparse:
             return "runs", "the index is grouped, so each run is reduced in registers and written once"
         if row_bytes > NARROW_ROW_BYTES:
@@ -204,14 +213,7 @@ def _plan_stream(form: Form, request: Request, threads: int, strategy: str, reas
         form = transpose(form)
         reasons.append("rows are short, so many are taken side by side")
     slot_bytes = accumulator_type(request.reduce, request.term).itemsize
-    if strategy == "direct":
-        tile = 512 if is_elementwise(form) else form.width
-    elif strategy == "hash":
-        tile = min(max(2048 // form.entries, 1), 256) if is_elementwise(form) else 64
-    else:
-        fitting = power_of_two(CACHED_TABLE_BYTES // (form.size * slot_bytes) + 1) // 2
-        tile = min(max(fitting, 16), 512)
-    tile = max(min(tile, form.width), 1)
+    tile = max(min(_tile_width(form, strategy, slot_bytes), form.width), 1)
     lanes = 1 if is_elementwise(form) else lanes_for(form, tile, 16)
     independent = max(form.batch * ceil_div(form.width, tile), 1)
 
@@ -225,26 +227,36 @@ def _plan_stream(form: Form, request: Request, threads: int, strategy: str, reas
         strategy = "slices" if slices > 1 else "table"
         if slices > 1:
             reasons.append(f"the table is small beside the input, so {slices} slices each fill their own")
-    if is_elementwise(form):  # narrower tiles give more tasks, and leave each column's order as it is
-        tile = min(tile, max(ceil_div(form.width, ceil_div(threads, max(form.batch, 1) * slices)), 16))
-    owners = 1 if is_elementwise(form) else min(ceil_div(threads, independent * slices), max(form.size, 1))
     tiny = strategy in ("table", "slices") and form.width == 1 and form.size * slot_bytes <= TINY_TABLE_BYTES
     replicates = tiny and form.entries >= 8 * TERMS_PER_SLOT * form.size * slices
-    # One thread adds scalars that are in a cache faster than several can pick out their own.
-    if form.width == 1 and form.size * slot_bytes <= NEAR_CACHE_BYTES * (16 if threads < 8 else 1):
-        owners = 1
-    if strategy == "hash":
-        owners = min(owners, 8)  # each has a map with room for every entry
+    if is_elementwise(form):  # narrower tiles give more tasks, and leave each column's order as it is
+        tile = min(tile, max(ceil_div(form.width, ceil_div(threads, max(form.batch, 1) * slices)), 16))
+    owners = 1 if tiny else _owners(form, strategy, ceil_div(threads, independent * slices), slot_bytes)
     if owners > 1:
         reasons.append(f"{owners} tasks each own a range of keys, to give every thread work")
-    slots = (
-        form.size * (form.width if strategy == "direct" else tile) // owners
-        if strategy != "hash"
-        else form.entries * tile
-    )
+    keys = form.entries if strategy == "hash" else form.size // owners
+    slots = keys * (form.width if strategy == "direct" else tile)
     looks_ahead = slots * slot_bytes > NEAR_CACHE_BYTES and not (strategy == "hash" and is_elementwise(form))
     schedule = Schedule(threads, slices, owners, tile, lanes, 1, transposed, looks_ahead)
     return Plan(strategy, Order(fixed, 0, replicates), schedule, tuple(reasons))
+
+
+def _tile_width(form: Form, strategy: str, slot_bytes: int) -> int:
+    """At least a cache line of columns; with keys of their own, at most one block of them."""
+    if strategy == "direct":
+        return BLOCK if is_elementwise(form) else form.width
+    if strategy == "hash":  # a map of a few blocks stays in the first cache
+        return min(max(4 * BLOCK // form.entries, 1), BLOCK // 2) if is_elementwise(form) else 64
+    fitting = power_of_two(CACHED_TABLE_BYTES // (form.size * slot_bytes) + 1) // 2
+    return min(max(fitting, 16), BLOCK)
+
+
+def _owners(form: Form, strategy: str, wanted: int, slot_bytes: int) -> int:
+    # Every owner reads every key, which for a scalar in a cache takes about as long as adding it.
+    if is_elementwise(form) or (form.width == 1 and wanted < 4 and form.size * slot_bytes <= FAR_CACHE_BYTES):
+        return 1
+    most = 8 if strategy == "hash" else wanted  # each has a map with room for every entry
+    return max(min(wanted, most, form.size), 1)
 
 
 def _table_slices(form: Form, tile: int, independent: int, threads: int | None) -> int:
@@ -293,7 +305,7 @@ def _block_width(form: Form, request: Request) -> int:
     column_bytes = form.rows * form.src.dtype.itemsize
     if form.entries < READS_PER_ROW * form.rows or form.width * column_bytes <= LAST_CACHE_BYTES:
         return 0
-    # Putting `gather` or the weights in order costs as much for each entry as blocking saves on this many bytes.
+    # Putting `gather` or the weights in order costs what blocking saves on 384 bytes of a row.
     unordered = (not request.gather_is_sorted) + (form.weights is not None)
     if (
         request.prepared not in ("segments", "sorted")

@@ -62,7 +62,7 @@ def terms_folding(spec: Spec, lanes: int, width: int, counter: Any) -> Folding:
 
 
 def tables_of(folding: Folding, slots: int, pitch: int) -> Tables:
-    # Room for a vector to read past the end, and an odd number of lines, so that tables spread over the cache.
+    # Room for a vector to read past the end; an odd number of lines spreads tables over the cache.
     capacity = (slots + folding.lanes + 80) // 64 * 64
     return Tables(0, capacity * sum(plane.itemsize for plane in planes_of(folding)) | 64, capacity, pitch)
 
@@ -101,7 +101,7 @@ class Output:
         return folding._replace(out=out, base=access(self.base), includes_self=includes_self)
 
     def finisher(self, terms: Folding, columns: int | None, hashes: bool = False) -> int:
-        """The kernel that writes out the tables of `terms`, whose rows have `columns`, or run along the keys."""
+        """The kernel that writes out the tables of `terms`. Without `columns`, it runs along the keys."""
         elementwise = hashes and is_elementwise(self._spec.form)
         lanes = terms.lanes if hashes else min(copy_lanes(self.out, self.base, columns or 16), 16)
         folding = Folding(

@@ -14,14 +14,12 @@ from keyfold.backends.cpu.launch import (
     sliced,
     strided,
 )
-from keyfold.backends.cpu.plan import Plan, ceil_div
+from keyfold.backends.cpu.plan import LOOKAHEAD_BYTES, Plan, ceil_div
 from keyfold.backends.cpu.reduction import Arrays, Output, Spec, tables_of, terms_folding
 from keyfold.backends.cpu.sorting import COUNT, ORDER, OUTPUTS, STARTS, Found
 from keyfold.dtypes import DType, position_type
 
 _LONG_RUNS, _FINISH = field("status.long_runs"), field("finish")
-# Rows are asked for this far ahead: what memory delivers to a core in the time of one miss, and a margin.
-_LOOKAHEAD_BYTES = 12 << 10
 
 
 class RunReduction:
@@ -30,7 +28,7 @@ class RunReduction:
         counter = position_type(form.entries + 1) if spec.request.omits_nan else None
         self._output = output = Output(spec, visits_all, schedule.threads)
         self._terms = terms_folding(spec, schedule.lanes, form.width, counter)._replace(
-            order=order and Access(order)
+            order=Access(order) if order else None
         )
         pitch = ceil_div(form.width, schedule.lanes) * schedule.lanes
         tables = tables_of(self._terms, form.batch * pitch, pitch)
@@ -43,7 +41,7 @@ class RunReduction:
             tile_width=schedule.tile_width,
             batches=schedule.batches,
         )
-        lookahead = min(max(_LOOKAHEAD_BYTES // (schedule.lanes * form.src.dtype.itemsize), 16), 64)
+        lookahead = min(max(LOOKAHEAD_BYTES // (schedule.lanes * form.src.dtype.itemsize), 16), 64)
         self._template = output.template(
             (),
             split=split,

@@ -97,7 +97,11 @@ def _check_ascends(lib: Library, index: Index) -> None:
 
 
 class _Routes:
-    """A plan, and the launches that it may need, each compiled when it is first taken."""
+    """A plan, and the launches that it may need, each compiled when it is first taken.
+
+    The arguments are the key under which it is cached. `known` is whether a plain index ascends, or else
+    what `_describe` says of a `Groups`.
+    """
 
     def __init__(
         self,
@@ -120,7 +124,8 @@ class _Routes:
             self._fill = lib.full(lib.xp.empty(0, device="cpu"), (), fill, form.out.dtype)
             self.fill_address = lib.address(self._fill)
             includes_self = fill_is_identity(reduce, fill) and not with_position and reduce != "logsumexp"
-        self._order, self._groups = (None, form.size) if form.index else known
+        self._order: DType | None = None if form.index else known[0]
+        self._groups: int = form.size if form.index else known[1]
         prepared = ("sorted" if known else None) if form.index else "groups" if self._order else "segments"
         self.is_fixed_graph = prepared == "groups" and bool(gather_known)
         request = Request(

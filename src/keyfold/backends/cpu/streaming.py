@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.kernels import finish, hashing, scalars, stream
-from keyfold.backends.cpu.kernels.jobs import SPARE_ROWS, Folding, Reader, Split, Tables
+from keyfold.backends.cpu.kernels.jobs import BAD, SPARE_ROWS, Folding, Reader, Split, Tables
 from keyfold.backends.cpu.launch import (
     GATHER,
     HIGHEST,
@@ -18,97 +18,65 @@ from keyfold.backends.cpu.launch import (
     set_indices,
     sliced,
 )
-from keyfold.backends.cpu.plan import Plan, ceil_div, is_elementwise, transpose, transposed
+from keyfold.backends.cpu.plan import Plan, Schedule, ceil_div, is_elementwise, transpose, transposed
 from keyfold.backends.cpu.reduction import Arrays, Output, Spec, readers_of, tables_of, terms_folding
 from keyfold.dtypes import position_type
 from keyfold.faults import BadData
-from keyfold.form import Operand
+from keyfold.form import Form, Operand
 from keyfold.reductions import needs_hits
 
 
 class Stream:
     def __init__(self, spec: Spec, plan: Plan) -> None:
-        schedule, request = plan.schedule, spec.request
-        direct, hashes = plan.strategy == "direct", plan.strategy == "hash"
+        schedule = plan.schedule
         if schedule.transposed:
             indices = tuple((transposed(each), rules) for each, rules in spec.indices)
             spec = spec._replace(form=transpose(spec.form), indices=indices)
-        form, elementwise = spec.form, is_elementwise(spec.form)
-        owned = max(ceil_div(form.size, schedule.owners), 1)
-        split = sliced(
-            form.entries,
-            schedule.slices,
-            owners=ceil_div(form.size, owned),
-            owned_keys=owned,
-            tiles=ceil_div(form.width, schedule.tile_width),
-            tile_width=schedule.tile_width,
-            rows_ahead=scalars.STREAM_AHEAD // schedule.tile_width + 1,
-        )
+        form, split = spec.form, _split(spec.form, schedule)
         groups = form.batch * split.tiles * split.owners if form.entries and form.rows else 0
-        fused = (
-            (elementwise or form.width == 1) and split.owners == 1 and not hashes and _has_plain_keys(spec)
-        )
-        if fused and not elementwise:
+        fused = split.owners == 1 and plan.strategy != "hash" and _is_plain(spec)
+        if fused and form.width == 1:
             spec = _along_entries(spec)
+        folding = _folding(spec, plan, split, fused)
+        self._output = output = Output(spec, not (folding.direct or folding.hashes), schedule.threads)
 
-        counts = request.omits_nan or (needs_hits(request.reduce, request.includes_self) and not direct)
-        folding = terms_folding(
-            spec, schedule.lanes, form.width, position_type(form.entries + 1) if counts else None
-        )
-        folding = folding._replace(
-            elementwise=elementwise,
-            wide=schedule.tile_width > schedule.lanes or elementwise,
-            filters=split.owners > 1,
-            hashes=hashes,
-            direct=direct,
-            looks_ahead=schedule.looks_ahead,
-        )
-        if fused:
-            revisits = form.batch > 1 and not elementwise and form.size <= form.entries
-            folding = folding._replace(revisits=revisits, replicates=plan.order.replicates)
-        self._output = output = Output(spec, not (direct or hashes), schedule.threads)
         tables, finisher, stage = Tables(), 0, 0
-        if direct:
+        if folding.direct:
             folding = output.writing(folding._replace(knows_hits=True))
         else:
             tables = _tables(folding, form.entries, split)
-            if form.width == 1 and not hashes:
+            if form.width == 1 and not folding.hashes:
                 output.along_keys()
-            finisher = output.finisher(folding, split.tile_width if form.width > 1 else None, hashes)
-        if fused:
-            index = reading(*spec.indices[0], elementwise)
-            folding = folding._replace(index=index.values, wraps=index.wraps, ignores=index.ignores)
-        elif groups:
-            stage = compiled(
-                stream.stage, stream.Staging(elementwise, folding.filters, hashes, direct)
-            ).address
-
-        readers = readers_of(spec, elementwise)
+            finisher = output.finisher(folding, split.tile_width if form.width > 1 else None, folding.hashes)
+        if groups and not fused:
+            staging = stream.Staging(folding.elementwise, folding.filters, folding.hashes, folding.direct)
+            stage = compiled(stream.stage, staging).address
+        readers = readers_of(spec, folding.elementwise)
         gather = reader(*spec.gather) if spec.gather else Reader()
         self._template = output.template(
             readers, split=split, tables=tables, stage=stage, finish=finisher, gather=gather
         )
         self._template[HIGHEST] = form.size - 1
+
         kernel = scalars.reduce_scalars if fused else stream.reduce_stream
         self._reduce = Launch(kernel, folding, groups * split.slices, schedule.threads)
-        self._merge = None
-        self._scratch_bytes = tables.bytes * self._reduce.threads
+        self._merge, self._scratch_bytes = None, tables.bytes * self._reduce.threads
         if split.slices > 1:
-            self._scratch_bytes = tables.bytes * groups * split.slices
-            shares = ceil_div(owned, finish.keys_per_finish(tables.pitch))
+            shares = ceil_div(split.owned_keys, finish.keys_per_finish(tables.pitch))
             self._merge = Launch(finish.finish_slices, None, groups * shares, schedule.threads)
+            self._scratch_bytes = tables.bytes * groups * split.slices
 
-        # A task that has read every key before it writes is a check of its own.
+        # A task that reads every key before it writes is a check of its own.
         batch = form.batch if any(index.batch or not index.high for index, _ in spec.indices) else 1
-        width = form.width if elementwise else 1
-        writes_early = direct or (split.slices == 1 and (batch > 1 or width > split.tile_width))
-        strict = not all(rules.skips for _, rules in (*spec.indices, *filter(None, [spec.gather])))
+        width = form.width if folding.elementwise else 1
+        writes_early = folding.direct or (split.slices == 1 and (batch > 1 or width > split.tile_width))
+        strict = any(each.outside == BAD for each in readers)
         self._check = None
-        if strict and form.entries and (not groups or (request.in_place and writes_early)):
+        if strict and form.entries and (not groups or (spec.request.in_place and writes_early)):
             self._check = Check(readers, batch, form.entries, width, schedule.threads)
 
     def __call__(self, indices: Sequence[int], arrays: Arrays, seen: int | None = None) -> int:
-        """`indices` are addresses, with that of `gather` last. Given a key `seen`, returns the highest of all."""
+        """`indices` are addresses, with that of `gather` last. Given a key `seen`, returns the highest."""
         if self._check and not self._check(indices):
             raise BadData
         job = self._template[:]
@@ -126,11 +94,51 @@ class Stream:
         return job[HIGHEST]
 
 
-def _has_plain_keys(spec: Spec) -> bool:
-    """Whether there is one index, whose every value in range is a key, and no term needs its position."""
+def _split(form: Form, schedule: Schedule) -> Split:
+    owned = max(ceil_div(form.size, schedule.owners), 1)
+    return sliced(
+        form.entries,
+        schedule.slices,
+        owners=ceil_div(form.size, owned),
+        owned_keys=owned,
+        tiles=ceil_div(form.width, schedule.tile_width),
+        tile_width=schedule.tile_width,
+        rows_ahead=scalars.STREAM_AHEAD // schedule.tile_width + 1,
+    )
+
+
+def _is_plain(spec: Spec) -> bool:
+    """Whether `reduce_scalars` can do it: single numbers, by one index whose values in range are all keys."""
     (_, rules), *others = spec.indices
     ignores_a_key = rules.ignore is not None and 0 <= rules.ignore < rules.size
-    return not (others or spec.gather or ignores_a_key or spec.request.with_position)
+    is_scalar = spec.form.width == 1 or is_elementwise(spec.form)
+    return is_scalar and not (others or spec.gather or ignores_a_key or spec.request.with_position)
+
+
+def _folding(spec: Spec, plan: Plan, split: Split, fused: bool) -> Folding:
+    form, request, lanes = spec.form, spec.request, plan.schedule.lanes
+    direct, elementwise = plan.strategy == "direct", is_elementwise(form)
+    counts = request.omits_nan or (needs_hits(request.reduce, request.includes_self) and not direct)
+    folding = terms_folding(
+        spec, lanes, form.width, position_type(form.entries + 1) if counts else None
+    )._replace(
+        elementwise=elementwise,
+        wide=split.tile_width > lanes or elementwise,
+        filters=split.owners > 1,
+        hashes=plan.strategy == "hash",
+        direct=direct,
+        looks_ahead=plan.schedule.looks_ahead,
+    )
+    if not fused:
+        return folding
+    index = reading(*spec.indices[0], elementwise)
+    return folding._replace(
+        keys=index.values,
+        wraps=index.wraps,
+        ignores=index.ignores,
+        revisits=form.batch > 1 and not elementwise and form.size <= form.entries,
+        replicates=plan.order.replicates,
+    )
 
 
 def _along_entries(spec: Spec) -> Spec:

@@ -50,7 +50,7 @@ def _half_type(x: Vector) -> ir.Type:
 def _from_half(x: Vector) -> Vector:
     if x.dtype is FLOAT16 and CONVERTS_FLOAT16:
         if x.lanes == 1:
-            # Alone, x86 would load it into a lane of the last result, and wait for that. The fence keeps the pair.
+            # Alone, x86 would load it into a lane of the last result, and wait for that; the fence keeps two.
             return _from_half(x.repeated(2)).apply("arithmetic.fence").halves()[0]
         return x.holding(x.builder.bitcast(x.value, _half_type(x))).cast("fpext", FLOAT32)
     bits = x.view(UINT16).cast("zext", UINT32)

@@ -7,6 +7,7 @@ from numba.core.registry import cpu_target
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine() in ("aarch64", "arm64")
 MASKS_EVERY_TYPE = "+avx512bw" in _FEATURES
 # How much of a row's running result fits in registers, with as much again left for the terms.

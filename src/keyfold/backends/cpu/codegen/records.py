@@ -47,7 +47,7 @@ def offset_of(record: type, path: str) -> int:
 def pack(*records: Any) -> "array[int]":
     packed = array("q")
     for record in records:
-        packed.extend(array("q", _words_of(type(record))(record)))
+        packed.extend(array("q", _words_of(record.__class__)(record)))
     return packed
 
 

@@ -96,7 +96,7 @@ class Folding(NamedTuple):
     looks_ahead: bool = False  # slots are prefetched
     revisits: bool = False  # the outputs of one row after another are prefetched, all of them
     replicates: bool = False  # every key has SPARE_ROWS slots, which its terms take in turn
-    index: Access | None = None  # for a kernel that reads it itself, with the next two
+    keys: Access | None = None  # of the index, for a kernel that reads it itself, with the next two
     wraps: bool = False
     ignores: bool = False
 
@@ -107,7 +107,7 @@ class Folding(NamedTuple):
 
     @property
     def index_bytes(self) -> int:
-        return self._vector_bytes(self.index)
+        return self._vector_bytes(self.keys)
 
     @property
     def ordered(self) -> bool:

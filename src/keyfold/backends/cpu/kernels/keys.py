@@ -28,8 +28,8 @@ def key_of(reader: Reader, value: int, wraps: bool, ignores: bool) -> int:
 
 @shared
 def prefetch_bytes(address: int, start: int, stop: int, itemsize: int) -> None:
-    """Ask for the items from `start` up to `stop` of an array, unless they lie too far apart to share lines."""
-    if 0 < itemsize <= 16:
+    """Ask for the items from `start` up to `stop` of a contiguous array. An `itemsize` of 0 asks for none."""
+    if itemsize:
         for offset in range(0, (stop - start) * itemsize, LINE):
             prefetch(address + start * itemsize + offset)
         prefetch(address + stop * itemsize - 1)  # rows seldom start on a line

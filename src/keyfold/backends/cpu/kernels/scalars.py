@@ -21,7 +21,7 @@ from keyfold.backends.cpu.kernels.states import (
 from keyfold.backends.cpu.kernels.table import NO_KEY, close_table, follow_hot_key, open_table
 from keyfold.backends.cpu.kernels.tasks import new_tile, place_tile
 
-_value = integer_reader("index")
+_value = integer_reader("keys")
 STREAM_AHEAD = 512  # entries
 OUTPUTS_AHEAD, SLOTS_AHEAD = 32, 192
 
@@ -85,7 +85,7 @@ def _add_line(
             prefetch(src_ahead + group * folding.src_bytes)
         if folding.revisits:
             prefetch(base_ahead + min(group, job.size) * job.base.entry)
-        # The processor overlaps the misses of so short a loop by itself, unless they are few and go to memory.
+        # The processor overlaps so short a loop's misses by itself, unless they are few and go to memory.
         if folding.looks_ahead and (folding.direct or is_hot):
             _prefetch_slots(job, tile, line, group, right if folding.elementwise else job.entries)
         done = 0

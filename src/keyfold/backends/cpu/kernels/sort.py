@@ -27,7 +27,7 @@ class Sorting(NamedTuple):
 
 
 def count_keys(job: Job, task: int, worker: int) -> int:
-    """Keep a slice's keys in `job.out`, and count them. If sparse, there is one slice, and keys are renumbered."""
+    """Keep a slice's keys in `job.out`, and count them. If sparse, the one slice renumbers them."""
     tile, step = new_tile(), job.variant.step
     tile.batch, tile.keys = 0, new_block()
     keys, counts, used = words_at(tile.keys), job.tables.address + task * job.tables.bytes, 0

@@ -142,7 +142,7 @@ class Emitter:
             state = [plane + 0.0 for plane in state]  # a sum starts from +0
         result = combiner.finish(state, count)
         if combiner.rounds and folding.term.inexact and folding.out.dtype is not BFLOAT16:
-            # Which of two NaNs survives an addition is up to the compiler. (Rounding to bfloat16 settles it too.)
+            # Which of two NaNs survives an addition is up to the compiler. Rounding to bfloat16 does this.
             result = [part.is_nan().choose(math.nan, part) for part in result]
         new = converted(result, folding.out.dtype)
         span = self.span("out", out, active)
@@ -161,8 +161,9 @@ def _is_nan(x: Vector) -> Vector:
 
 
 def state_primitive(returns: str | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A primitive written on an `Emitter`, `Vector`s and states. It returns a "short" state, a "long" one, one
-    "alike" its last argument, or nothing.
+    """A primitive written on an `Emitter`, `Vector`s and states.
+
+    It returns a "short" state, a "long" one, one "alike" its last argument, or nothing.
     """
 
     def is_short(given: Any) -> bool:

@@ -6,6 +6,7 @@ is in a dense private table, in a table behind a hash map, or directly in the ou
 
 from typing import NamedTuple
 
+from keyfold.backends.cpu.codegen.jit import inline
 from keyfold.backends.cpu.codegen.primitives import call, clamp, pick, prefetch, within, words_at
 from keyfold.backends.cpu.kernels.hashing import clear_map, number_of
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Job, Tile
@@ -41,7 +42,10 @@ def reduce_stream(job: Job, task: int, worker: int) -> int:
     tile.keys, tile.picked, gathered = new_block(), new_block(), new_block()
     slots, picked, rows = words_at(tile.keys), words_at(tile.picked), words_at(gathered)
     table, batch, left, columns = tile.table, tile.batch, tile.column, tile.columns
-    corner = job.src.address + batch * job.src.batch
+    corner, right = (
+        job.src.address + batch * job.src.batch,
+        left + (columns if folding.wide else folding.lanes),
+    )
     if folding.hashes:
         clear_map(table + job.tables.hash_offset, job.tables.hash_bits)
 
@@ -60,51 +64,39 @@ def reduce_stream(job: Job, task: int, worker: int) -> int:
         count = call(job.stage, job, tile)
         if folding.looks_ahead and folding.lanes == 1:  # the lines of a whole block fit the first cache
             for staged in range(count * columns if folding.elementwise else count):
-                if folding.direct:
-                    prefetch(job.out.address + slots[staged])
-                else:
-                    prefetch_slot(job, table, slots[staged])
+                _prefetch_slot(job, table, slots[staged], 0)
         for staged in range(count):
             i = picked[staged] if folding.filters else staged
-            row = clamp(rows[i], job.rows - 1) if folding.gathers else first + i
-            later = min(staged + SLOTS_AHEAD, count - 1)
+            entry, later = first + i, min(staged + SLOTS_AHEAD, count - 1)
+            row = clamp(rows[i], job.rows - 1) if folding.gathers else entry
             if folding.lanes > 1:  # otherwise the loop is too short to hide the cost of asking
-                prefetch(index.address + batch * index.batch + (first + i + BLOCK) * index.entry)
-                coming = picked[later] if folding.filters else later
-                coming = (
-                    rows[coming]
-                    if folding.gathers
-                    else first + coming
-                    if folding.filters
-                    else row + ROWS_AHEAD
-                )
+                coming = picked[later] if folding.filters else later if folding.gathers else i + ROWS_AHEAD
+                coming = rows[coming] if folding.gathers else first + coming
                 prefetch_bytes(
-                    corner + coming * job.src.entry,
-                    left,
-                    left + (columns if folding.wide else folding.lanes),
-                    folding.src_bytes // folding.lanes,
+                    corner + coming * job.src.entry, left, right, folding.src_bytes // folding.lanes
                 )
+                prefetch(index.address + batch * index.batch + (entry + BLOCK) * index.entry)
             for c in range(0, columns if folding.wide else 1, folding.lanes):
-                slot = slots[staged * columns + c] if folding.elementwise else slots[staged]
-                along, active = 0 if folding.elementwise else c, columns - c
-                if folding.direct:
-                    if folding.looks_ahead and folding.lanes > 1:
-                        prefetch(job.out.address + slots[later] + along * job.out.column)
-                    if slot != NO_SLOT:
-                        state = add_term(job, batch, first + i, row, left + c, active, short_identity(job))
-                        write_at(job, slot + along * job.out.column, active, 1, state)
-                else:
-                    if folding.looks_ahead and folding.lanes > 1:
-                        prefetch_slot(job, table, slots[later] + along)
+                slot, along = (slots[staged * columns + c], 0) if folding.elementwise else (slots[staged], c)
+                if folding.looks_ahead and folding.lanes > 1:
+                    _prefetch_slot(job, table, slots[later], along)
+                if not folding.direct:
                     state = load_state(job, table, slot + along)
-                    store_state(
-                        job,
-                        table,
-                        slot + along,
-                        add_term(job, batch, first + i, row, left + c, active, state),
-                    )
+                    state = add_term(job, batch, entry, row, left + c, columns - c, state)
+                    store_state(job, table, slot + along, state)
+                elif slot != NO_SLOT:
+                    state = add_term(job, batch, entry, row, left + c, columns - c, short_identity(job))
+                    write_at(job, slot + along * job.out.column, columns - c, 1, state)
     close_table(job, tile, highest)
     return 0
+
+
+@inline
+def _prefetch_slot(job: Job, table: int, slot: int, along: int) -> None:
+    if job.variant.direct:
+        prefetch(job.out.address + slot + along * job.out.column)
+    else:
+        prefetch_slot(job, table, slot + along)
 
 
 def stage(job: Job, tile: Tile) -> int:

@@ -1,9 +1,11 @@
 """How threads share out the tasks of a job."""
 
 from keyfold.backends.cpu.codegen.jit import shared
-from keyfold.backends.cpu.codegen.primitives import atomic, call, stack_record, stack_words
+from keyfold.backends.cpu.codegen.primitives import atomic, call, stack_record, stack_words, swap_float_mode
 from keyfold.backends.cpu.codegen.records import offset_of
 from keyfold.backends.cpu.kernels.jobs import BLOCK, Job, Status, Tile
+
+_IEEE_MODE = 0x1F80
 
 new_tile = stack_record(Tile)
 new_block = stack_words(BLOCK)
@@ -15,12 +17,15 @@ _enlist = atomic("add", offset_of(Status, "workers"))
 def work(status: Status) -> int:
     """What each thread runs. A kernel is called with its job, its task and the number of its thread."""
     worker = _enlist(status, 1)
+    # Some libraries make one thread flush subnormal numbers, and the bits would depend on who ran a task.
+    mode = swap_float_mode(_IEEE_MODE)
     while not status.bad:
         first = _claim(status, status.grain)
         if first >= status.tasks:
             break
         for task in range(first, min(first + status.grain, status.tasks)):
             call(status.kernel, status, task, worker)
+    swap_float_mode(mode)
     return 0
 
 
