@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 import keyfold as kf
@@ -123,6 +124,18 @@ CALLS = [
 def named(*names):
     by_name = {call.name: call for call in CALLS}
     return [by_name[name] for name in names]
+
+
+# Each form compiles kernels, and each graph takes seconds, so the default run has only a spread of them.
+exhaustive = pytest.mark.skipif("not config.getoption('--all-cases')", reason="run with --all-cases")
+
+
+def some(cases, *usual):
+    """The cases as parameters. Those whose names are not among `usual` are exhaustive."""
+    assert set(usual) <= set(map(str, cases))
+    return [
+        pytest.param(each, id=str(each), marks=() if str(each) in usual else exhaustive) for each in cases
+    ]
 
 
 def with_gradients(function, inputs):

@@ -29,7 +29,7 @@ def stalling_sum():
     return zeros.index_add(0, torch.zeros(5000, dtype=torch.int32), ones)[0, 0].item()
 
 
-def test_it_starts_at_once_and_ends_with_its_last_user():
+def test_it_starts_at_once_and_ends_with_its_last_user(real_kernels):
     plain = stalling_sum()
     assert plain != 4992
     outer = kf.accelerate()
@@ -170,13 +170,7 @@ def outcome(op, sample):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int64], ids=str)
 @pytest.mark.parametrize("device", ["cpu", *support.accelerators()])
 @pytest.mark.parametrize("name", OPERATORS)
-def test_pytorchs_own_samples(request, op_db, name, device, dtype):
-    if (
-        name.endswith("_reduce")
-        and dtype is not torch.float64
-        and not request.config.getoption("--all-cases")
-    ):
-        pytest.skip("each type compiles many kernels; run with --all-cases")
+def test_pytorchs_own_samples(op_db, name, device, dtype):
     ops = [op for op in op_db if op.name == name and dtype in op.supported_dtypes(device)]
     if not ops:
         pytest.skip("PyTorch has no such operator for this type")

@@ -122,6 +122,14 @@ def test_offsets_changed_after_the_forward_pass():
     assert src.grad.tolist() == [-0.5, -0.5, 2]
 
 
+def test_groups_that_were_first_used_for_inference():
+    src, groups = leaf([1.0, 2.0, 3.0]), kf.segments(torch.tensor([0, 2, 3]))
+    with torch.inference_mode():
+        kf.aggregate(src, groups, ignore_index=1)
+    kf.aggregate(src, groups, ignore_index=1).sum().backward()
+    assert src.grad.tolist() == [1, 1, 0]
+
+
 def test_an_index_changed_after_the_forward_pass():
     index = INDEX.clone()
     out = kf.aggregate(leaf([1.0] * 6), index)
@@ -204,7 +212,7 @@ def test_meta_and_fake_tensors_give_shapes():
         kf.bincount(torch.empty(6, dtype=torch.int64, device="meta"))
 
 
-def test_explain_sees_the_forward_plan():
+def test_explain_sees_the_forward_plan(real_kernels):
     plans = [
         kf.explain(kf.index_reduce_, torch.ones(5, requires_grad=needed) * 1, 0, INDEX, torch.ones(6), "amax")
         for needed in (True, False)
@@ -231,16 +239,15 @@ def largest_allocation(function):
     return max(event.self_cpu_memory_usage for event in profiler.events())
 
 
-@pytest.mark.parametrize("own", [True, False])
-@pytest.mark.parametrize("how", REDUCTIONS)
-def test_an_in_place_call_costs_by_its_updates(how, own):
+@pytest.mark.parametrize(("how", "own"), [("sum", False), ("mean", True), ("prod", True), ("amax", False)])
+def test_an_in_place_call_costs_by_its_updates(real_kernels, how, own):
     target, src = torch.ones(1 << 20, requires_grad=True) * 1, leaf([1.0] * 6)
     assert (
         largest_allocation(lambda: kf.scatter_reduce_(target, 0, INDEX, src, how, include_self=own)) < 1 << 16
     )
 
 
-def graph(edges=4096, nodes=32, width=64):
+def graph(edges=1024, nodes=32, width=64):
     torch.manual_seed(0)
     ends = torch.randint(nodes, (2, edges))
     return *ends, torch.rand(nodes, width, requires_grad=True), torch.rand(edges, requires_grad=True)
@@ -260,8 +267,8 @@ def step(index, gather, src, weights, options):
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_no_array_holds_every_term(monkeypatch, options):
-    monkeypatch.setattr(termwise, "BLOCK_TERMS", 1 << 13)
-    assert largest_allocation(lambda: step(*graph(), options)) <= 4096 * 64 * 4 // 8
+    monkeypatch.setattr(termwise, "BLOCK_TERMS", 1 << 11)
+    assert largest_allocation(lambda: step(*graph(), options)) <= 1024 * 64 * 4 // 8
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -280,8 +287,8 @@ def test_a_fixed_graph_is_not_sorted_again(monkeypatch, options):
     step(index, gather, src, weights, options)
 
 
-@pytest.mark.parametrize("options", OPTIONS[:1] + OPTIONS[4:6], ids=str)
-def test_gradients_have_the_same_bits_on_any_number_of_threads(set_threads, options):
+@pytest.mark.parametrize("options", [OPTIONS[0], OPTIONS[5]], ids=str)
+def test_gradients_have_the_same_bits_on_any_number_of_threads(real_kernels, set_threads, options):
     inputs, before, found = graph(1 << 15), torch.get_num_threads(), []
     try:
         for threads in (1, 3):

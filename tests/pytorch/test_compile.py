@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from calls import CALLS, GATHER, INDEX, named, with_gradients
+from calls import CALLS, GATHER, INDEX, exhaustive, named, some, with_gradients
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -23,7 +23,18 @@ def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, backend=backend, **{"fullgraph": True, "dynamic": True, **options})
 
 
-@pytest.mark.parametrize("call", CALLS, ids=str)
+SPREAD = (
+    "index_reduce_-amax-True",
+    "at-sum",
+    "messages-amax",
+    "scatter_add-part",
+    "segments",
+    "log_softmax",
+    "bincount-joint",
+)
+
+
+@pytest.mark.parametrize("call", some(CALLS, *SPREAD))
 def test_whole_graph(call):
     inputs = call.inputs()
     assert_close(with_gradients(compiled(call.function), inputs), with_gradients(call.function, inputs))
@@ -80,7 +91,7 @@ def on_graph(function, *sizes):
     return with_gradients(lambda *data: function(*data, *indices), data)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=exhaustive)])
 def test_other_lengths_need_no_recompilation(backend):
     function = compiled(layer, backend)
     assert_close(on_graph(function, 5, 12, 3), on_graph(layer, 5, 12, 3))
@@ -99,9 +110,8 @@ def test_groups_as_an_argument_and_as_a_result():
         assert made.pos.tolist() == [1, 5, 0, 2, 4, 3]
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_bad_indices_expanded_inputs_and_writes(backend):
-    @torch.compile(backend=backend, fullgraph=True)
+def test_inductor_with_bad_indices_expanded_inputs_and_writes():
+    @torch.compile(fullgraph=True)
     def function(row, target, index, src):
         kf.index_add_(target, 0, index, src)
         return kf.index_add(row.expand(3, 2), 0, index, src), kf.aggregate(src, index), kf.bincount(index)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from calls import CALLS, GATHER, GRID, INDEX, PADDED, named, with_gradients
+from calls import CALLS, GATHER, GRID, INDEX, PADDED, named, some, with_gradients
 from torch.autograd import gradcheck, gradgradcheck
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
@@ -115,13 +115,25 @@ def test_blocks_of_columns_give_the_whole(monkeypatch, how, weights):
     )
 
 
-@pytest.mark.parametrize("call", CALLS[::3], ids=str)
-def test_triton_gives_the_same_gradients(call):
-    (place, *_) = support.TRITON
+SPREAD = (
+    "index_reduce_-amax-True",
+    "messages-mean",
+    "messages-logsumexp",
+    "aggregate-prod",
+    "scatter",
+    "groups",
+    "arg",
+)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "triton"])
+@pytest.mark.parametrize("call", some(CALLS, *SPREAD))
+def test_kernels_give_the_same_gradients(monkeypatch, call, kernels):
+    if kernels == "triton" and support.accelerators():
+        pytest.skip("Triton is compiled here, not interpreted; see test_gradients_on_a_device")
     expected = with_gradients(call.function, call.inputs())
-    if place.device != "cpu":
-        pytest.skip("the calls hold their indices on the CPU; see test_gradients_on_a_device")
-    with backends.force("triton"):
+    monkeypatch.undo()
+    with backends.force(kernels):
         assert_close(with_gradients(call.function, call.inputs()), expected)
 
 

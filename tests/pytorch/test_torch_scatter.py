@@ -9,7 +9,7 @@ import types
 
 import pytest
 import torch
-from calls import GRID, INDEX, SORTED, with_gradients
+from calls import GRID, INDEX, SORTED, some, with_gradients
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
@@ -162,7 +162,9 @@ def test_the_gradient_of_a_product_at_zero():
 
 def test_integer_means():
     src, index = T([-1, -2, 1, 2, -2, -2]), T([0, 0, 1, 1, 2, 2])
-    assert ts.scatter_mean(src, index).tolist() == ts.segment_mean_coo(src, index).tolist() == [-2, 1, -2]
+    assert ts.scatter_mean(src, index).tolist() == [-2, 1, -2]
+    assert ts.segment_mean_coo(src, index).tolist() == [-1, 1, -2]
+    assert ts.segment_mean_coo(src, index, T([0, 1, -1])).tolist() == [-1, 2, -2]
     assert ts.scatter_mean(src, index, out=T([0, 1, -1])).tolist() == [-2, 2, -3]
     assert ts.segment_mean_csr(src, T([0, 2, 4, 6, 6])).tolist() == [-1, 1, -2, 0]
 
@@ -199,10 +201,15 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_gradients_and_compilation(name):
+def test_gradients(name):
     inputs = (draw(2, 6).requires_grad_(),)
     assert gradcheck(FUNCTIONS[name], inputs, check_forward_ad=True)
     assert gradgradcheck(FUNCTIONS[name], inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", some(FUNCTIONS, "max", "csr", "coo"))
+def test_compiled(name):
+    inputs = (draw(2, 6).requires_grad_(),)
     torch.compiler.reset()
     compiled = torch.compile(FUNCTIONS[name], backend="aot_eager", fullgraph=True, dynamic=True)
     assert_close(with_gradients(compiled, inputs), with_gradients(FUNCTIONS[name], inputs))

@@ -101,7 +101,7 @@ def address(array: Tensor) -> int:
 
 
 def empty(like: Tensor, shape: tuple[int, ...], dtype: DType) -> Tensor:
-    return torch.empty(shape, dtype=NATIVE[dtype], device=like.device)
+    return torch.empty(size=shape, dtype=NATIVE[dtype], device=like.device)  # by keyword it parses faster
 
 
 def empty_like(array: Tensor) -> Tensor:

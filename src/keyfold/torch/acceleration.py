@@ -1,5 +1,6 @@
 """Puts keyfold behind PyTorch's own operators, for the whole process, and counts the calls."""
 
+import os
 import threading
 import warnings
 from collections import Counter
@@ -16,6 +17,9 @@ _DEVICES = ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",)
 _lock = threading.Lock()
 _users: tuple["Acceleration", ...] = ()
 _library: Any = None
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from a thread that it does not have
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Acceleration:

@@ -39,7 +39,9 @@ class Saved(list[Tensor]):
         """The index as a derivative reads it: the forward pass has checked it."""
         if index is None:
             return None
-        values = self.tensor(index.values) if isinstance(index.values, Tensor) else index.values
+        values = index.values
+        if isinstance(values, Tensor):  # a `Groups` may have derived it during an earlier inference
+            values = self.tensor(values.clone() if values.is_inference() else values)
         return Index(values, index.size, index.name, index.shape, "skip", index.ignore, index.wrap)
 
 

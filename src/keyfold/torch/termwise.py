@@ -82,8 +82,9 @@ def _by_blocks(function: Callable[..., Any], join: Callable[..., Any], problem: 
 
 def _pull(problem: Scatter, arg: Any, grad: Tensor, needs: Sequence[bool]) -> tuple[Any, ...]:
     dim, dtype = problem.dim, problem.src.dtype
-    rows, weights = _factors(problem)
-    live, factor, divisor, own = _slopes(problem, arg, rows, weights)
+    problem = _in_term_type(problem)
+    rows, weights = take(problem.src, dim, problem.gather), problem.weights
+    live, factor, divisor, own = _slopes(problem, arg, rows)
     grad = widen(grad) if divisor is None else widen(grad) / divisor
     grad_target = _times(grad, None if own is None else own.conj()) if needs[0] else None
     if not (needs[1] or needs[2]):
@@ -106,10 +107,13 @@ def _pull(problem: Scatter, arg: Any, grad: Tensor, needs: Sequence[bool]) -> tu
 
 
 def _push(problem: Scatter, arg: Any, target: Any, src: Any, weights: Any) -> Tensor:
-    rows, given_weights = _factors(problem)
-    live, factor, divisor, own = _slopes(problem, arg, rows, given_weights)
+    problem = _in_term_type(problem)
+    rows = take(problem.src, problem.dim, problem.gather)
+    live, factor, divisor, own = _slopes(problem, arg, rows)
     terms = total(
-        None if src is None else _masked(live, take(widen(src), problem.dim, problem.gather), given_weights),
+        None
+        if src is None
+        else _masked(live, take(widen(src), problem.dim, problem.gather), problem.weights),
         None if weights is None else _masked(live, weights, widen(rows)),
     )
     tangent = total(
@@ -130,16 +134,16 @@ def _masked(live: Tensor, array: Tensor, by: Tensor | None) -> Tensor:
     return _times(_times(array, live), None if by is None else _times(by, live))
 
 
-def _factors(problem: Scatter) -> tuple[Tensor, Any]:
-    """The rows and weights whose products are the terms, in the type in which a kernel multiplies them."""
+def _in_term_type(problem: Scatter) -> Scatter:
+    """The problem with its source and weights in the type in which a kernel multiplies them."""
     src, weights = problem.src, problem.weights
     given = [tensors.parse_dtype(each.dtype) for each in (problem.target, src, weights) if each is not None]
     dtype = tensors.NATIVE[term_type(problem.reduce, *given)]
-    return take(src.to(dtype), problem.dim, problem.gather), None if weights is None else weights.to(dtype)
+    return replace(problem, src=src.to(dtype), weights=None if weights is None else weights.to(dtype))
 
 
-def _slopes(problem: Scatter, arg: Any, rows: Tensor, weights: Any) -> Slopes:
-    dim, index = problem.dim, problem.index
+def _slopes(problem: Scatter, arg: Any, rows: Tensor) -> Slopes:
+    dim, index, weights = problem.dim, problem.index, problem.weights
     if arg is not None:
         positions = torch.arange(1, rows.shape[dim] + 1, device=rows.device)
         return Slopes(take(arg + 1, dim, index) == steps.along(positions, dim, rows.ndim))
@@ -152,13 +156,15 @@ def _slopes(problem: Scatter, arg: Any, rows: Tensor, weights: Any) -> Slopes:
     if problem.reduce in ("amin", "amax"):
         return _ties(problem, terms, live)
     if problem.reduce in ("sum", "mean"):
-        return Slopes(
-            live, divisor=_count(live, dim, index).clamp(min=1) if problem.reduce == "mean" else None
-        )
+        divisor = _count(live, dim, index).clamp(min=1) if problem.reduce == "mean" else None
+        return Slopes(live, None, divisor)
     if problem.reduce == "logsumexp":
         live = live & (terms != -math.inf)
-        return _shares(problem, _masked(live, rows, weights), live)
-    return _cofactors(problem, _masked(live, rows, weights), live)
+    terms = rows if weights is None else _masked(live, rows, weights)
+    if problem.reduce == "logsumexp":
+        return _shares(problem, torch.where(live, terms, -math.inf), live)
+    terms = torch.where(live, terms, 1).to(torch.promote_types(terms.dtype, torch.float64))
+    return _quotients(problem, terms, live) or _cofactors(problem, terms, live)
 
 
 def _count(mask: Tensor, dim: int, index: Index) -> Tensor:
@@ -169,8 +175,9 @@ def _ties(problem: Scatter, terms: Tensor, live: Tensor) -> Slopes:
     dim, index, how = problem.dim, problem.index, problem.reduce
     worst = math.inf if how == "amin" else -math.inf
     # Found again, not saved: the result may have been rounded to a narrower type, or written to since.
-    entrants = terms if problem.gather is None else torch.where(live, terms, worst)
-    best = reduce(entrants, dim, index, how, fill=worst, omit_nan=problem.omit_nan)
+    weights = None if problem.weights is None else problem.weights.detach()
+    options: dict[str, Any] = {"gather": problem.gather, "weights": weights, "omit_nan": problem.omit_nan}
+    best = reduce(problem.src.detach(), dim, index, how, fill=worst, **options)
     own = None
     if problem.include_self:
         old = problem.target.detach().to(best.dtype)  # type: ignore[union-attr]
@@ -186,23 +193,32 @@ def _attains(values: Tensor, best: Tensor) -> Tensor:
 
 def _shares(problem: Scatter, terms: Tensor, live: Tensor) -> Slopes:
     dim, index = problem.dim, problem.index
-    terms = torch.where(live, terms, -math.inf)
-    top = take(reduce(terms.detach(), dim, index, "amax"), dim, index)
-    shifted = torch.where(terms == math.inf, 0, terms - top)  # infinite terms tie
-    powers = torch.where(live, shifted, -math.inf).exp()
+    top = reduce(terms.detach(), dim, index, "amax").clamp(min=torch.finfo(terms.dtype).min)
+    powers = torch.where(terms == math.inf, 0, terms - take(top, dim, index)).exp()  # infinite terms tie
     totals = reduce(powers, dim, index)
     return Slopes(live, powers, torch.where(totals == 0, 1, totals))
 
 
-def _cofactors(problem: Scatter, terms: Tensor, live: Tensor) -> Slopes:
+def _quotients(problem: Scatter, terms: Tensor, live: Tensor) -> Slopes | None:
+    """The whole product over each term, if a look at the products shows that this loses nothing."""
+    if tensors.is_traced([terms], gradients=False) or not terms.is_cpu:
+        return None
+    own = reduce(terms, problem.dim, problem.index, "prod", fill=1)
+    whole = own * problem.target if problem.include_self else own
+    sizes = torch.stack([own, whole]).abs()
+    if not ((sizes >= torch.finfo(sizes.dtype).tiny) & sizes.isfinite()).all():
+        return None
+    return Slopes(live, take(whole, problem.dim, problem.index) / terms, None, own)
+
+
+def _cofactors(problem: Scatter, rest: Tensor, live: Tensor) -> Slopes:
     """For each term, the product of the others.
 
     Dividing the whole product by the term fails at a zero, an infinity, or a product out of range. So the
     two least terms and the greatest are set aside, and only ever multiplied. If a zero is still among the
     rest, there are three, and the first and second derivatives are zero whatever it is divided by.
     """
-    dim, index, count = problem.dim, problem.index, terms.shape[problem.dim]
-    rest = torch.where(live, terms, 1).to(torch.promote_types(terms.dtype, torch.float64))
+    dim, index, count = problem.dim, problem.index, rest.shape[problem.dim]
     sizes = torch.where(live, rest.detach().abs().nan_to_num(math.inf), math.nan)
     places, aside = [], []
     for how in ("amin", "amin", "amax"):

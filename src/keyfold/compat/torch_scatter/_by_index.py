@@ -30,9 +30,8 @@ def scatter(
     src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, reduce: str, with_arg: bool
 ) -> tuple[Tensor, Tensor]:
     src, dim, keys = _read(src, index, dim, out, size)
-    return _reduce(
-        src, dim, keys, out, _shared.read_reduce(reduce, _shared.SCATTER_REDUCTIONS, src), with_arg
-    )
+    how = _shared.read_reduce(reduce, _shared.SCATTER_REDUCTIONS, src)
+    return _reduce(src, dim, keys, out, how, with_arg, "floor")
 
 
 def segment_coo(
@@ -44,7 +43,7 @@ def segment_coo(
         _shared.require(index[..., 1:] >= index[..., :-1], "index must be sorted along its last axis")
     else:
         keys.ascends = True
-    return _reduce(src, dim, keys, out, how, with_arg)
+    return _reduce(src, dim, keys, out, how, with_arg, "trunc")
 
 
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None) -> Tensor:
@@ -84,7 +83,7 @@ def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | No
     wide = steps.widen(src)
     deviations = wide - _take(fresh(wide, dim, keys, "mean")[0], dim, keys)
     squares = steps.total(fresh(deviations * deviations, dim, keys, "sum")[0], out)
-    count = _count(src, dim, keys) - int(unbiased)
+    count = _shared.count(src, dim, keys) - int(unbiased)
     variance = squares / (count.clamp(min=1).to(squares.dtype) + _DIVISOR_OFFSET)
     flat = variance == 0  # where the root has no derivative
     result = torch.where(flat, 0, torch.where(flat, 1, variance).sqrt())
@@ -132,23 +131,23 @@ def _take(src: Tensor, dim: int, keys: Index) -> Tensor:
     return solve(tensors, Take(src, dim, keys), src)
 
 
-def _count(src: Tensor, dim: int, keys: Index) -> Tensor:
-    return steps.count_terms(Scatter(None, dim, keys, src, "sum"))
-
-
 def _reduce(
-    src: Tensor, dim: int, keys: Index, out: Tensor | None, how: str, with_arg: bool
+    src: Tensor, dim: int, keys: Index, out: Tensor | None, how: str, with_arg: bool, rounding: str
 ) -> tuple[Tensor, Tensor]:
-    if out is None:
-        return _shared.with_positions(*fresh(src, dim, keys, how, with_arg), src.shape[dim], with_arg)
+    """`rounding` is that of an integer mean."""
     arg = None
-    if how in ("sum", "prod"):
+    if out is None:
+        out, arg = fresh(src, dim, keys, how, with_arg)
+        if how == "mean" and rounding == "trunc":
+            out = _shared.truncated(out, src, dim, keys)
+    elif how in ("sum", "prod"):
         solve(tensors, Scatter(out, dim, keys, src, how, True, True), out, src)
     elif how == "mean":  # `out` joins the sum, but not the count
         inexact = tensors.dtype_of(out).inexact
         wide = steps.widen(out) if inexact else out.to(torch.int64)
         sums = solve(tensors, Scatter(wide, dim, keys, src, "sum"), wide, src)
-        out.copy_(sums.div(_count(src, dim, keys).clamp(min=1), rounding_mode=None if inexact else "floor"))
+        count = _shared.count(src, dim, keys).clamp(min=1)
+        out.copy_(sums.div(count, rounding_mode=None if inexact else rounding))
     else:
         best, arg = fresh(src, dim, keys, how, True)
         wins = (arg >= 0) & (best < out if how == "amin" else best > out)

@@ -9,12 +9,10 @@ from torch import Tensor
 from keyfold.arrays import tensors
 from keyfold.compat.torch_scatter import _shared
 from keyfold.compat.torch_scatter._shared import check_out, fresh, read_src
-from keyfold.ops.aggregate import aggregate
 from keyfold.ops.arguments import read_index
 from keyfold.ops.grouping import segments
 from keyfold.problem import Index, Take
 from keyfold.route import solve
-from keyfold.torch import steps
 
 
 class Segments(NamedTuple):
@@ -46,8 +44,8 @@ def segment_csr(
     found = _segments(offsets, src, entries)
     terms = found.join(src)
     values, arg = fresh(terms, found.dim, found.keys, how, with_arg)
-    if how == "mean" and tensors.dtype_of(src).kind == "i":
-        values = _truncated(values, terms, found)
+    if how == "mean":
+        values = _shared.truncated(values, terms, found.dim, found.keys)
     if found.batch:
         values = (
             found.part(values, size + 1).narrow(dim, 0, size).clone(memory_format=torch.contiguous_format)
@@ -107,10 +105,3 @@ def _segments(offsets: Tensor, src: Tensor, entries: int) -> Segments:
         entries, dim = math.prod(batch) * entries, 0
     groups = segments(offsets.reshape(-1))
     return Segments(read_index(tensors, groups, "indptr", src, None, "raise", None, entries), dim, batch)
-
-
-def _truncated(floors: Tensor, terms: Tensor, found: Segments) -> Tensor:
-    """Integer means rounded towards zero. Sums may wrap, but whether a division is exact survives that."""
-    sums = aggregate(terms, found.keys.values, dim=found.dim, dtype=torch.int64)
-    counts = steps.along(found.keys.values._offsets.diff(), found.dim, terms.ndim)
-    return floors + ((floors < 0) & (sums != floors * counts))

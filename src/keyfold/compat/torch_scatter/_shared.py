@@ -10,6 +10,7 @@ from keyfold.ops.arguments import check_choice, check_defined, read_source, repl
 from keyfold.problem import Fresh, Index, Scatter
 from keyfold.reductions import REDUCTIONS
 from keyfold.route import solve
+from keyfold.torch import steps
 
 SEGMENT_REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "amin", "max": "amax"}
 SCATTER_REDUCTIONS = {**SEGMENT_REDUCTIONS, "mul": "prod"}
@@ -75,6 +76,19 @@ def fresh(src: Tensor, dim: int, keys: Index, how: str, with_arg: bool = False) 
     return result if with_arg else (result, None)
 
 
-def with_positions(values: Tensor, arg: Any, count: int, with_arg: bool) -> tuple[Tensor, Tensor]:
+def count(src: Tensor, dim: int, keys: Index) -> Tensor:
+    return steps.count_terms(Scatter(None, dim, keys, src, "sum"))
+
+
+def truncated(means: Tensor, src: Tensor, dim: int, keys: Index) -> Tensor:
+    """Integer means, floored by keyfold, rounded towards zero as the segment functions have them."""
+    if tensors.dtype_of(src).kind != "i":
+        return means
+    # A sum may wrap, but whether its division was exact survives that.
+    inexact = steps.reduce(src, dim, keys, "sum", torch.int64) != means * count(src, dim, keys)
+    return means + ((means < 0) & inexact)
+
+
+def with_positions(values: Tensor, arg: Any, entries: int, with_arg: bool) -> tuple[Tensor, Tensor]:
     """The pair that every reduction gives. Without `with_arg`, the second is only a placeholder."""
-    return values, torch.where(arg < 0, count, arg) if with_arg else values
+    return values, torch.where(arg < 0, entries, arg) if with_arg else values

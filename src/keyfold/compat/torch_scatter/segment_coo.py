@@ -22,7 +22,7 @@ def segment_sum_coo(
 def segment_mean_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
-    """The mean of each group. An integer mean floors."""
+    """The mean of each group. An integer mean truncates."""
     return _script.segment_coo(src, index, out, dim_size, "mean", False)[0]
 
 
