@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from keyfold.arrays import Array, Layout, Library, tensors
+from keyfold.arrays import Array, Layout, Library, Shape, tensors
 from keyfold.backends import announce, explaining, forced_strategy
 from keyfold.backends.triton import plan as plans
 from keyfold.backends.triton.chip import Chip, chip_for
@@ -168,14 +168,15 @@ def _plan_histogram(
     measures: bool,
     chip: Chip,
     forced: str | None,
-) -> tuple[Plan, tuple[int, int]]:
-    (batch, entries), bins = layouts[0][1], math.prod([each.size for each in rules])
-    src = _operand(weights, 0, 1) if weights else None
+) -> tuple[Plan, Shape]:
+    shape = layouts[0][1]
+    (batch, entries), bins = _batched(shape), math.prod([each.size for each in rules])
+    src = _lanes(weights) if weights else None
     indices = tuple(map(_spec, layouts, rules))
     job = Job(
         batch, entries, 1, bins, dense(dtype, bins), src, indices, waits, histogram=True, measures=measures
     )
-    return (chip.planners or plans).plan_scatter(job, chip, forced), (batch, bins)
+    return (chip.planners or plans).plan_scatter(job, chip, forced), (*shape[:-1], bins)
 
 
 def _count_and_measure(lib: Library, problem: Histogram) -> tuple[Array, int | None]:
@@ -185,7 +186,7 @@ def _count_and_measure(lib: Library, problem: Histogram) -> tuple[Array, int | N
     """
     index, values = problem.inputs[0], problem.inputs[0].array
     chip = chip_for(values.device)
-    guess = plans.guess_bins(chip, lib.dtype_of(values), *values.shape)
+    guess = plans.guess_bins(chip, lib.dtype_of(values), *_batched(values.shape))
     plain = problem.weights is None and problem.dtype is INT64 and index.invalid != "skip"
     if not plain or index.size >= guess or explaining.get() or forced_strategy.get() not in (None, "private"):
         return None, None
@@ -194,7 +195,7 @@ def _count_and_measure(lib: Library, problem: Histogram) -> tuple[Array, int | N
     length = int(extent)
     if length < 0:  # `TOO_FAR`
         return None, None
-    return table[:, : max(length, index.size)].clone() if length <= guess else None, length
+    return table[..., : max(length, index.size)].clone() if length <= guess else None, length
 
 
 def ravel(lib: Library, problem: Ravel) -> Array:
@@ -217,7 +218,7 @@ def bounds(lib: Library, index: Index) -> tuple[int, int]:
     values = index.array
     chip = chip_for(values.device)
     spec = _spec(lib.layout(values), IndexRules(0, False, index.ignore))
-    recipe, programs = _plan_bounds(spec, (1, *values.shape)[-2:], chip)
+    recipe, programs = _plan_bounds(spec, _batched(values.shape), chip)
     if not programs:
         return 0, -1
     found = lib.empty(values, (programs, 2), INT64)
@@ -263,8 +264,16 @@ def _waits(lib: Library, like: Array, *indices: Index | None) -> bool:
 
 @_cached
 def _spec(layout: Layout, rules: IndexRules) -> IndexSpec:
-    """Of a 1-D index, or a 2-D one with a batch in each row."""
-    return IndexSpec(_operand(layout, *((None, 0) if len(layout[1]) == 1 else (0, 1))), rules)
+    return IndexSpec(_lanes(layout), rules)
+
+
+def _lanes(layout: Layout) -> Operand:
+    """Of a 1-D array, or a 2-D one with a batch in each row."""
+    return _operand(layout, None, 0) if len(layout[1]) == 1 else _operand(layout, 0, 1)
+
+
+def _batched(shape: Shape) -> tuple[int, int]:
+    return shape[0] if len(shape) == 2 else 1, shape[-1]
 
 
 @_cached
