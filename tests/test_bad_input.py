@@ -2,10 +2,8 @@
 
 import re
 
-import dask.array
 import numpy as np
 import pytest
-import scipy.sparse
 import torch
 from numpy.lib.stride_tricks import as_strided
 
@@ -275,8 +273,8 @@ def test_a_read_only_target(write):
     [
         lambda: np.ma.array([0, 1], mask=[True, False]),
         lambda: torch.tensor([0, 1]).to_sparse(),
-        lambda: scipy.sparse.coo_array([0, 1]),
-        lambda: dask.array.zeros(2, dtype=int),
+        lambda: pytest.importorskip("scipy.sparse").coo_array([0, 1]),
+        lambda: pytest.importorskip("dask.array").zeros(2, dtype=int),
         lambda: np.array([0, 1], "datetime64[s]"),
         lambda: np.array([0, 1], object),
         lambda: torch.zeros(2, dtype=torch.float8_e5m2),
