@@ -17,14 +17,16 @@ from keyfold.route import solve
 SCATTER_REDUCTIONS = ("sum", "prod", "mean", "amin", "amax")
 _INVALID = ("raise", "skip", "assert")
 _SCALARS = (int, float, complex, np.generic)
+_LITERALS = (*_SCALARS, list, tuple, range)
 
 
 def pick_library(*values: Any) -> tuple[Library, Array]:
     """The library of the first array among `values`, and that array, which gives the device."""
     for value in values:
-        array = value._offsets if isinstance(value, Groups) else value
-        if is_array(array):
-            return library(array), array
+        array = value._offsets if type(value) is Groups else value
+        lib = library(array)
+        if lib is not ndarrays or isinstance(array, np.ndarray):
+            return lib, array
     return ndarrays, None
 
 
@@ -83,7 +85,7 @@ def is_scalar(value: Any) -> bool:
 
 def is_literal(value: Any) -> bool:
     """Whether `value` is written in Python numbers, and so has no machine type of its own."""
-    return isinstance(value, (*_SCALARS, list, tuple, range))
+    return isinstance(value, _LITERALS)
 
 
 def read_scalar(value: Any, name: str, dtype: DType) -> complex:

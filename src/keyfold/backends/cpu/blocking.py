@@ -44,18 +44,19 @@ class BlockedReduction:
         self._block = block
 
     def __call__(self, found: Found, gather: int, arrays: Arrays) -> None:
-        form, per_entry, owners = self._form, {"gather": gather, "weights": arrays.weights}, {}
+        form, (src, weights, out, base, _), order = self._form, arrays, found[3]
+        per_entry, owners = {"gather": gather, "weights": weights}, {}
         for name, (reorder, dtype) in self._reorderings.items():
             owners[name], address = scratch(form.entries * dtype.itemsize)
-            reorder(found.order, per_entry[name], address)
+            reorder(order, per_entry[name], address)
             per_entry[name] = address
         _owner, packed = scratch(self._block_bytes)
         for column in range(0, form.width, self._block):
             pack, reduce = self._steps[min(self._block, form.width - column)]
-            pack(packed, arrays.src + column * form.src.column)
-            base = arrays.base + column * (form.base.column if form.base else 0)
+            pack(packed, src + column * form.src.column)
+            old = base + column * (form.base.column if form.base else 0)
             reduce(
                 found,
                 per_entry["gather"],
-                Arrays(packed, per_entry["weights"], arrays.out + column * form.out.column, base, 0),
+                (packed, per_entry["weights"], out + column * form.out.column, old, 0),
             )

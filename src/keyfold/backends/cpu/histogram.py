@@ -11,7 +11,7 @@ from keyfold.backends import announce, forced_strategy
 from keyfold.backends.cpu.indexing import bounds
 from keyfold.backends.cpu.launch import Rules, operand_of, prefer_huge_pages, rules_of
 from keyfold.backends.cpu.plan import DIRECT_RATIO, GUESS_FROM, SAMPLE, Request, plan_reduction
-from keyfold.backends.cpu.reduction import Arrays, Spec
+from keyfold.backends.cpu.reduction import Spec
 from keyfold.backends.cpu.streaming import Stream
 from keyfold.backends.cpu.threads import get_num_threads
 from keyfold.dtypes import INT64, UINT32, DType
@@ -74,9 +74,7 @@ def _count(
     out = lib.empty(inputs[0].values, counter.shape, problem.dtype)
     prefer_huge_pages(lib, out, counter.out_bytes)
     indices = [lib.address(index.values) for index in inputs]
-    arrays = Arrays(
-        0 if weights is None else lib.address(weights), 0, lib.address(out), _ZERO.buffer_info()[0], 0
-    )
+    arrays = (0 if weights is None else lib.address(weights), 0, lib.address(out), _ZERO.buffer_info()[0], 0)
     return out, counter.stream(indices, arrays, seen)
 
 

@@ -52,9 +52,8 @@ class Launch:
     def __init__(self, kernel: Any, variant: Any, task_count: int, threads: int) -> None:
         self.threads = max(min(threads, task_count), 1)
         grain = max(task_count // (64 * self.threads), 1)
-        self._head = array(
-            "q", [compiled(kernel, variant).address if task_count else 0, task_count, grain, 0, 0]
-        )
+        self.kernel = compiled(kernel, variant).address if task_count else 0
+        self._head = array("q", [self.kernel, task_count, grain, 0, 0])
         self._work, self._address = _worker()
 
     def __call__(self, job: "array[int]") -> bool:

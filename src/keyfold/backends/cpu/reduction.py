@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access
@@ -67,14 +67,8 @@ def tables_of(folding: Folding, slots: int, pitch: int) -> Tables:
     return Tables(0, capacity * sum(plane.itemsize for plane in planes_of(folding)) | 64, capacity, pitch)
 
 
-class Arrays(NamedTuple):
-    """Addresses, or 0. The base holds the outputs' old values; that of a fresh output is its one fill."""
-
-    src: int
-    weights: int
-    out: int
-    base: int
-    arg: int
+# The addresses, or 0, of the source, the weights, the output, its old values (or one fill) and the positions.
+Arrays: TypeAlias = tuple[int, int, int, int, int]
 
 
 class Output:
@@ -129,5 +123,5 @@ class Output:
     def start(self, job: "array[int]", arrays: Arrays) -> None:
         job[SRC], job[WEIGHTS], job[OUT], job[BASE], job[ARG] = arrays
         if self._copy:
-            self._copy(arrays.out, arrays.base)
-            job[BASE] = arrays.out
+            self._copy(job[OUT], job[BASE])
+            job[BASE] = job[OUT]

@@ -11,7 +11,7 @@ from keyfold.backends import announce, forced_strategy
 from keyfold.backends.cpu.blocking import BlockedReduction
 from keyfold.backends.cpu.launch import Check, Rules, flat, prefer_huge_pages, reader, rules_of
 from keyfold.backends.cpu.plan import Request, is_sparse, plan_reduction
-from keyfold.backends.cpu.reduction import Arrays, Spec, readers_of
+from keyfold.backends.cpu.reduction import Spec, readers_of
 from keyfold.backends.cpu.running import RunReduction
 from keyfold.backends.cpu.sorting import Found, Scan, Sort
 from keyfold.backends.cpu.streaming import Stream
@@ -44,7 +44,7 @@ def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) 
     announce("cpu", routes.plan)
     if not problem.in_place:
         prefer_huge_pages(lib, out, form.out.high)
-    arrays = Arrays(
+    arrays = (
         lib.address(problem.src),
         0 if problem.weights is None else lib.address(problem.weights),
         lib.address(out),
@@ -74,7 +74,7 @@ def _describe(lib: Library, groups: Groups) -> tuple[DType | None, int]:
 
 def _runs_of(lib: Library, groups: Groups) -> Found:
     order = 0 if groups._order is None else lib.address(groups._order)
-    return Found(lib.address(groups._offsets), groups.size, 0, order, groups)
+    return lib.address(groups._offsets), groups.size, 0, order, groups
 
 
 def _sorted_rows(lib: Library, groups: Groups, gather: Index) -> Array:

@@ -1,7 +1,7 @@
 """Launches the kernels that find the runs of an index."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import hashing, scan, sort
@@ -28,14 +28,8 @@ from keyfold.form import Operand
 STARTS, COUNT, OUTPUTS, ORDER = (field(f"runs.{name}") for name in ("starts", "count", "outputs", "order"))
 
 
-class Found(NamedTuple):
-    """The addresses of `Runs`, and what keeps them alive."""
-
-    starts: int
-    count: int  # type: ignore[assignment]
-    outputs: int
-    order: int
-    owner: Any
+# The `starts`, `count`, `outputs` and `order` of `Runs`, and what keeps their memory alive.
+Found: TypeAlias = tuple[int, int, int, int, Any]
 
 
 class Sort:
@@ -44,34 +38,43 @@ class Sort:
     def __init__(
         self, readers: Sequence[Reader], entries: int, size: int, sparse: bool, threads: int
     ) -> None:
-        self._entries, self._keys, self._sparse = entries, entries if sparse else size, sparse
+        self._keys, self._sparse = entries if sparse else size, sparse
         self.position = position_type(max(entries, self._keys))
         self.plan = plan_sort(entries, self._keys, 1 if sparse else threads)
         threads = self.plan.schedule.threads
         split = sliced(entries, self.plan.schedule.slices)
         tables = Tables(bytes=self._padded(self._keys + 1), hash_bits=hashing.map_bits(entries))
         self._table_bytes = tables.bytes * split.slices
-        self._template = job_template(
-            readers, entries=entries, split=split, tables=tables, runs=Runs(count=self._keys)
-        )
         dense = sort.Sorting(Access(self.position))
         self._count = Launch(sort.count_keys, dense._replace(sparse=sparse), split.slices, threads)
-        self._sum = Launch(sort.sum_counts, dense, 1, 1)
-        self._place = Launch(sort.place_entries, dense, split.slices, threads)
+        later = Launch(sort.sum_counts, dense, 1, 1), Launch(sort.place_entries, dense, split.slices, threads)
+        self._later = later if split.slices > 1 else ()
+        fields = {"stage": later[0].kernel, "finish": later[1].kernel, "runs": Runs(count=self._keys)}
+        self._template = job_template(readers, entries=entries, split=split, tables=tables, **fields)
+        # In scratch memory, the keys are followed by the order, the tables, the starts and any hash map.
+        self._order = self._padded(entries)
+        self._tables = 2 * self._order
+        self._starts = self._tables + self._table_bytes
+        self._bytes = self._starts + 8 * (self._keys + 1 + (hashing.map_words(entries) if sparse else 0))
+        self._outputs = self._bytes - 8 * entries
 
     def _padded(self, positions: int) -> int:
         return positions * self.position.itemsize + 63 & -64
 
     def __call__(self, indices: Sequence[int]) -> Found:
-        per_entry = self._padded(self._entries)
-        names = 8 * hashing.map_words(self._entries) if self._sparse else 0
-        owner, keys = scratch(2 * per_entry + self._table_bytes + 8 * (self._keys + 1) + names)
-        order = keys + per_entry
-        tables = order + per_entry
-        starts = tables + self._table_bytes
-        outputs = starts + 8 * (self._keys + 1) + names - 8 * self._entries if self._sparse else 0
-        count = self.into(indices, keys, order, starts, tables, outputs)
-        return Found(starts, count, outputs, order, owner)
+        owner, keys = scratch(self._bytes)
+        order, starts, outputs = (
+            keys + self._order,
+            keys + self._starts,
+            self._sparse and keys + self._outputs,
+        )
+        return (
+            starts,
+            self.into(indices, keys, order, starts, keys + self._tables, outputs),
+            outputs,
+            order,
+            owner,
+        )
 
     def into(
         self, indices: Sequence[int], keys: int, order: int, starts: int, tables: int = 0, outputs: int = 0
@@ -84,8 +87,8 @@ class Sort:
         job[OUT], job[ORDER], job[STARTS], job[TABLES], job[OUTPUTS] = keys, order, starts, tables, outputs
         if not self._count(job):
             raise BadData
-        self._sum(job)
-        self._place(job)
+        for launch in self._later:
+            launch(job)
         return job[HIGHEST] + 1 if self._sparse else self._keys
 
 
@@ -112,4 +115,4 @@ class Scan:
         job[STARTS], job[OUTPUTS] = starts, starts + 8 * (self._keys + 1) if self._sparse else 0
         if not self._scan(job):
             return None
-        return Found(starts, job[HIGHEST] + 1 if self._sparse else self._keys, job[OUTPUTS], 0, owner)
+        return starts, job[HIGHEST] + 1 if self._sparse else self._keys, job[OUTPUTS], 0, owner

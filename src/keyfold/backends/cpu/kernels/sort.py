@@ -7,7 +7,14 @@ which each slice starts each key, and each slice places its entries. The variant
 from typing import NamedTuple
 
 from keyfold.backends.cpu.codegen.memory import Access
-from keyfold.backends.cpu.codegen.primitives import clamp, integer_reader, integer_writer, prefetch, words_at
+from keyfold.backends.cpu.codegen.primitives import (
+    call,
+    clamp,
+    integer_reader,
+    integer_writer,
+    prefetch,
+    words_at,
+)
 from keyfold.backends.cpu.kernels.hashing import clear_map, number_of
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Job
 from keyfold.backends.cpu.kernels.keys import read_keys, slice_bounds
@@ -55,6 +62,9 @@ def count_keys(job: Job, task: int, worker: int) -> int:
             _put(job, counts, place, _get(job, counts, place) + 1)
     if job.variant.sparse:
         job.status.highest = used - 1
+    if job.split.slices == 1:  # there is nobody to wait for
+        call(job.stage, job, task, worker)
+        call(job.finish, job, task, worker)
     return 0
 
 
