@@ -13,7 +13,10 @@ from torch import Tensor
 
 import keyfold as kf
 from keyfold.arrays import tensors
+from keyfold.execute import execute
 from keyfold.form import byte_range
+from keyfold.ops.arguments import read_index
+from keyfold.problem import Fresh, Scatter
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 _INTEGERS = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
@@ -142,13 +145,13 @@ def embedding_backward(
     _check(grad, grad, indices, types=_FLOATS)
     if grad.shape[:-1] != indices.shape or not grad.ndim:
         raise Uncovered("a gradient that is not shaped as the indices")
-    return kf.aggregate(
-        grad.reshape(indices.numel(), grad.shape[-1]),
-        indices.reshape(-1),
-        "mean" if scale_by_frequency else "sum",
-        size=rows,
-        ignore_index=padding if padding >= 0 else None,
-        invalid="assert",
+    if indices.ndim != 1:
+        grad, indices = grad.reshape(indices.numel(), grad.shape[-1]), indices.reshape(-1)
+    # `aggregate`, without the checks of its other options, which cost a small model a twentieth of its step.
+    index = read_index(tensors, indices, "indices", grad, rows, "assert", padding if padding >= 0 else None)
+    table = Fresh((rows, grad.shape[1]), tensors.dtype_of(grad), 0.0)
+    return execute(
+        tensors, Scatter(table, 0, index, grad, "mean" if scale_by_frequency else "sum", False), grad
     )
 
 
