@@ -5,6 +5,7 @@ synchronises the pipes. Only the last step is left out: code generation, which n
 are private interfaces of triton-ascend, which is why ascend.mk pins it.
 """
 
+import contextlib
 import os
 import re
 import subprocess
@@ -62,7 +63,8 @@ class Lowering:
         """Run the back end's own last stage, with the flags of a real build, and give the buffer's use."""
         triton.knobs.ascend.print_ub_bits = True
         try:
-            self._stages["npubin"](self.linalg, self._facts)
+            with contextlib.chdir(_CANN.name):  # it may leave a report where it runs
+                self._stages["npubin"](self.linalg, self._facts)
         except subprocess.CalledProcessError as stopped:
             log = (stopped.stdout + stopped.stderr).decode()
         else:

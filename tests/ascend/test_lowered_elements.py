@@ -88,12 +88,22 @@ def test_at(npu, rng):
 @pytest.mark.parametrize(("entries", "size"), [(3, 2000), (900, 300), (5000, 50), (200, 5000)])
 def test_a_bad_index_leaves_the_target_alone(npu, rng, entries, size):
     old, src, index = draw(rng, (4, size)), draw(rng, (4, entries)), draw_index(rng, (4, entries), size)
+    npu.check(kf.scatter_add_, old, 1, index, src)
     target = npu.put(old)
     for bad in (-1, size, 2**40):
         index[-1, -1] = bad
         with pytest.raises(IndexError, match=rf"index\[3, {entries - 1}\] = {bad} "):
             npu.run(kf.scatter_add_, target, 1, index, src)
         reference.check(target, old)
+
+
+def test_an_empty_index(npu, rng):
+    npu.check(kf.scatter_add, draw(rng, (4, 5)), 0, np.zeros((0, 5), np.int64), draw(rng, (0, 5)))
+    npu.check(kf.scatter_add, draw(rng, (4, 5)), 0, np.zeros((3, 0), np.int64), draw(rng, (3, 0)))
+
+
+def test_one_output(npu, rng):
+    npu.check(kf.scatter_add, draw(rng, (3, 1)), 1, np.zeros((3, 900), np.int64), draw(rng, (3, 900)))
 
 
 def test_wide_unsigned_types(npu, chip):

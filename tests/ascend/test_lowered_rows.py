@@ -120,6 +120,8 @@ def test_fused_messages(npu, rng, reduce, width):
 def test_take(npu, rng):
     index = rng.integers(-1, 11, 100)
     npu.check(kf.take, draw(rng, (11, 37)), index, ignore_index=-1)
+    npu.check(kf.take, draw(rng, (11, 37)), index[:1], ignore_index=-1)
+    npu.check(kf.take, draw(rng, 11), index, ignore_index=-1)
     npu.check(kf.take, draw(rng, (0, 37)), index, invalid="skip")
 
 

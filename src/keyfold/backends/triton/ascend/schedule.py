@@ -10,7 +10,7 @@ from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.jit import device_function
 from keyfold.backends.triton.job import Job
 from keyfold.backends.triton.keys import Check, KeyStore
-from keyfold.backends.triton.recipe import Constant, Multiple, Recipe
+from keyfold.backends.triton.recipe import Constant, Multiple, Recipe, Slot
 from keyfold.backends.triton.views import View
 from keyfold.form import Operand
 
@@ -106,6 +106,8 @@ class Schedule(Recipe):
 def _loosened(arg: Any, along: tuple[str, ...]) -> Any:
     """`arg` with only the constants that make a load a block copy: each variant costs a compilation."""
     if type(arg) is View:
+        if arg.data.slot == Slot.OUT and arg.entry == Constant(0):
+            arg = arg._replace(entry=Constant(1))  # there is one entry; a store to one address would lock
         batch, entry, column = (
             stride if axis in along and type(stride) is Constant else stride.value
             for axis, stride in (("batch", arg.batch), ("entry", arg.entry), ("column", arg.column))
