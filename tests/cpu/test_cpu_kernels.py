@@ -1,0 +1,158 @@
+"""Corners of the CPU's kernels that only particular data or machines reach."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import keyfold as kf
+import reference
+from comparison import BFLOAT16
+from keyfold import backends
+from keyfold.backends.cpu import plan, scatter
+from keyfold.backends.cpu.codegen.machine import IS_X86
+from support import NUMPY, draw, draw_index
+
+HALVES = [np.dtype("float16"), BFLOAT16]
+
+
+def _each_alone(values, dtype):
+    rows = values.reshape(1, -1)
+    return kf.aggregate(rows, [0], "amax", dtype=dtype)[0]
+
+
+@pytest.mark.parametrize("half", HALVES, ids=str)
+def test_half_precision_converts_exactly(half):
+    every = np.arange(2**16, dtype=np.uint16).view(half)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(_each_alone(every, np.float64), every.astype(np.float64))
+
+    # Between each pair of neighbours: the tie, and the doubles on either side, which float32 would lose.
+    infinity = int(np.array(np.inf, half).view(np.uint16))
+    below = np.arange(infinity, dtype=np.uint16)
+    values = every[:infinity].astype(np.float64)
+    ties = values + np.append(np.diff(values), values[-1] - values[-2]) / 2
+    given = np.concatenate([np.nextafter(ties, 0), ties, np.nextafter(ties, np.inf)])
+    expected = np.concatenate([below, below + below % 2, below + 1])
+    result = _each_alone(np.concatenate([given, -given]), half).view(np.uint16)
+    np.testing.assert_array_equal(result, np.concatenate([expected, expected | 0x8000]))
+
+
+def test_a_processor_without_vector_extensions():
+    tests = (
+        f"{__file__}::test_half_precision_converts_exactly",
+        f"{__file__}::test_rows_of_every_width[bfloat16]",
+    )
+    environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "3 passed" in finished.stdout, finished.stdout
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_rows_of_every_width(rng, dtype):
+    index = draw_index(rng, 200, 9)
+    for width in (3, 13, 33, 100, 129, 300):
+        # Whatever lies between the rows must stay as it is.
+        target, src = draw(rng, (10, width + 5), dtype), draw(rng, (200, width), dtype)
+        expected, beside = reference.index_add(target[:, :width], 0, index, src), target[:, width:].copy()
+        reference.check(kf.index_add_(target[:, :width], 0, index, src), expected)
+        reference.check(target[:, width:], beside)
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_hot_keys_that_come_and_go(rng, set_threads, width):
+    """Spare rows must reach their key whichever kernel, and whichever owner of keys, took the entries."""
+    size = 2**21 // width + 1
+    hot = np.repeat(np.append(draw_index(rng, 99, size), -1), 3000)
+    index = np.where(rng.random(len(hot)) < 0.9, hot, draw_index(rng, len(hot), size))
+    src = draw(rng, (len(index), width), "float64") ** 5
+    results = []
+    for count in (1, 7):
+        set_threads(count)
+        with backends.force("cpu", "table"):
+            results.append(kf.aggregate(src, index, size=size, invalid="skip"))
+            assert (kf.explain(kf.aggregate, src, index, size=size).plan.schedule.owners > 1) == (count > 1)
+    reference.check(results[1], results[0])
+    expected = np.zeros((size + 1, width))
+    np.add.at(expected, index, src)
+    np.testing.assert_allclose(results[0], expected[:-1], rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("outlier", [None, 70_000, -1])
+def test_a_length_that_the_sample_misses(rng, outlier):
+    values = draw_index(rng, 2**18, 300)
+    values[1] = 400 if outlier is None else outlier
+    weights = np.full(len(values), -0.0)  # which leaves no trace in a bin
+    for given in (None, weights):
+        NUMPY.check(kf.bincount, values, given, invalid="skip")
+    if outlier == -1:
+        with pytest.raises(ValueError, match=r"input\[1\] = -1"):
+            kf.bincount(values)
+
+
+def test_blocks_of_columns_change_no_bit(rng, monkeypatch):
+    index, gather = draw_index(rng, 4000, 300), draw_index(rng, 4000, 300)
+    index[:1500] = 5
+    src, weights, groups = draw(rng, (300, 224)), draw(rng, 4000), kf.group(index, 300)
+    graphs = [
+        (index, gather),
+        (groups, gather),
+        (groups, kf.group(gather)),
+        (kf.segments(groups.offsets), gather),
+    ]
+
+    def messages(cache_bytes):
+        monkeypatch.setattr(plan, "LAST_CACHE_BYTES", cache_bytes)
+        scatter._routes.cache_clear()
+        calls = [((src, to), {"gather": source, "weights": weights, "size": 300}) for to, source in graphs]
+        widths = {
+            kf.explain(kf.aggregate, *args, **kwargs).plan.schedule.block_width for args, kwargs in calls
+        }
+        results = [kf.aggregate(*args, **kwargs) for args, kwargs in calls]
+        scatter._routes.cache_clear()
+        return widths, results
+
+    (no_widths, whole), (widths, blocked) = messages(2**30), messages(150_000)
+    assert (no_widths, widths) == ({0}, {64})
+    for pair in zip(blocked, whole, strict=True):
+        reference.check(*pair)
+    for result in whole[:3]:
+        reference.check(result, reference.aggregate(src, index, gather=gather, weights=weights, size=300))
+
+
+def test_one_grouping_with_several_gathers(rng):
+    src, index = draw(rng, (50, 32)), draw_index(rng, 500, 20)
+    groups = kf.group(index)
+    for _ in range(3):  # each `Groups` dies, and the next may take its place in memory
+        gather = draw_index(rng, 500, 50)
+        reference.check(
+            kf.aggregate(src, groups, gather=kf.group(gather)), reference.aggregate(src, index, gather=gather)
+        )
+
+
+def test_a_tampered_grouping_stays_within_the_arrays(rng):
+    memory = np.zeros((3000, 32), np.float32)
+    for _ in range(20):
+        groups = kf.group(draw_index(rng, 2000, 1000), 1000)
+        for held in (groups._offsets, groups._order):
+            held[draw_index(rng, 50, len(held))] = rng.integers(-(2**31), 2**31, 50)
+        kf.index_add_(memory[1000:2000], 0, groups, np.ones((2000, 32), np.float32))
+    assert memory[1000:2000].any()
+    assert not memory[:1000].any() and not memory[2000:].any()
+
+
+@pytest.mark.skipif(not IS_X86, reason="the mode is set only on x86")
+def test_subnormal_numbers_survive_a_thread_that_flushes_them():
+    tiny = np.full(4, 1e-42, np.float32)
+    expected = (tiny[:1] * 4).view(np.uint32)
+    torch.set_flush_denormal(True)
+    try:
+        result, flushed = kf.aggregate(tiny, [0, 0, 0, 0]), tiny * np.float32(2)
+    finally:
+        torch.set_flush_denormal(False)
+    assert result.view(np.uint32) == expected
+    assert not flushed.any()  # the caller's mode was put back
