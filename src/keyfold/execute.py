@@ -73,7 +73,12 @@ def _scatter_into(lib: Library, backend: Backend, problem: Scatter, out: Array, 
             return _scatter_into(lib, backend, replace(inputs, target=out), out, arg)
     if form.spare_axis is None:
         return backend.scatter(lib, problem, form, out, arg)
-    if problem.in_place and index.invalid != "skip" and _is_elementwise(index) and lib.may_wait(out, index.invalid):
+    if (
+        problem.in_place
+        and index.invalid != "skip"
+        and _is_elementwise(index)
+        and lib.may_wait(out, index.invalid)
+    ):
         # A later slice must not find a bad index after an earlier one has written.
         low, high = backend.bounds(lib, replace(index, values=unbroadcast(index.values).reshape(-1)))
         if low < 0 or high >= index.size:
@@ -125,7 +130,10 @@ def _dots(lib: Library, backend: Backend, problem: Dots) -> Array:
 
 
 def _histogram(lib: Library, backend: Backend, problem: Histogram) -> Array:
-    shape, dims = problem.inputs[0].array.shape, problem.dims
+    first, dims = problem.inputs[0], problem.dims
+    if len(first.shape) == len(dims) == len(problem.inputs) == 1 and not isinstance(first.values, Groups):
+        return backend.histogram(lib, problem)
+    shape = first.array.shape
     kept = [axis for axis in range(len(shape)) if axis not in dims]
     batch_shape = [shape[axis] for axis in kept]
     flat_shape = math.prod(batch_shape), math.prod([shape[axis] for axis in dims])

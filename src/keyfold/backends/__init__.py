@@ -30,7 +30,7 @@ class Backend(Protocol):
     def dots(self, lib: Library, problem: Dots, out: Array) -> None: ...
 
     def histogram(self, lib: Library, problem: Histogram) -> Array:
-        """The inputs and weights are plain `(batch, entries)` arrays; the result is `(batch, bins)`."""
+        """The inputs and weights are plain `([batch,] entries)` arrays; the result is `([batch,] bins)`."""
 
     def ravel(self, lib: Library, problem: Ravel) -> Array: ...
 
