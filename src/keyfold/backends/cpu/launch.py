@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keyfold.arrays import Array, Library, ndarrays
-from keyfold.backends.cpu import threads as pool
+from keyfold.backends.cpu import pool
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.codegen.records import offset_of, pack, words
-from keyfold.backends.cpu.kernels import keys, tasks
+from keyfold.backends.cpu.kernels import keys
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Job, Reader, Reading, Split, Strided
 from keyfold.backends.cpu.plan import ceil_div, slices_for, threads_for
 from keyfold.dtypes import DType
@@ -54,22 +54,13 @@ class Launch:
         grain = max(task_count // (64 * self.threads), 1)
         self.kernel = compiled(kernel, variant).address if task_count else 0
         self._head = array("q", [self.kernel, task_count, grain, 0, 0])
-        self._work, self._address = _worker()
+        self._run = pool.runner(self.threads)
 
     def __call__(self, job: "array[int]") -> bool:
         """Run all tasks. Returns whether the data was good."""
         job[:5] = self._head
-        if self.threads == 1:
-            self._work(job.buffer_info()[0])
-        else:
-            pool.run_on(self.threads, self._work, self._address, job.buffer_info()[0])
+        self._run(job.buffer_info()[0])
         return not job[FOUND_BAD]
-
-
-@functools.cache
-def _worker() -> tuple[Any, int]:
-    address = compiled(tasks.work).address
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), address
 
 
 def operand_of(lib: Library, layout: Any) -> Operand:

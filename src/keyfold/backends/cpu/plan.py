@@ -36,7 +36,7 @@ MAX_SLICES = 64
 # A task of this many terms takes some 10 microseconds, far longer than claiming it.
 TASK_TERMS = 1 << 15
 # Moving this much takes longer than waking one more thread.
-THREAD_BYTES = 384 << 10
+THREAD_BYTES = 256 << 10
 # Rows with fewer entries than this cost more to set up than to reduce, so they are taken side by side.
 SHORT_ROW = 64
 # So few columns with keys of their own do not fill one turn of the loop, so they are taken one by one.

@@ -87,7 +87,7 @@ def atomic(operation: str, field: int) -> Callable[..., Any]:
     """A primitive `(record, value)` that updates the word at `field` and returns what it held."""
 
     def update(builder: Any, given: Any, record: Any, value: Any) -> Any:
-        return builder.atomic_rmw(operation, builder.gep(record, [WORD(field)]), value, "monotonic")
+        return builder.atomic_rmw(operation, builder.gep(record, [WORD(field)]), value, "seq_cst")
 
     return primitive(types.int64)(update)
 
