@@ -9,7 +9,7 @@ from typing import Any
 from keyfold.arrays import Array, Library
 from keyfold.backends import announce, forced_strategy
 from keyfold.backends.cpu.indexing import bounds
-from keyfold.backends.cpu.launch import Rules, operand_of, prefer_huge_pages, rules_of
+from keyfold.backends.cpu.launch import Rules, on_first_use, operand_of, prefer_huge_pages, rules_of
 from keyfold.backends.cpu.plan import DIRECT_RATIO, GUESS_FROM, SAMPLE, Request, plan_reduction
 from keyfold.backends.cpu.reduction import Spec
 from keyfold.backends.cpu.streaming import Stream
@@ -105,7 +105,7 @@ class _Counter:
         self.plan = plan_reduction(form, request, threads, None if forced == "runs" else forced)
         self._spec = Spec(form, request, indices, counts=weights is None)
 
-    @functools.cached_property
+    @on_first_use
     def stream(self) -> Stream:
         return Stream(self._spec, self.plan)
 

@@ -5,8 +5,8 @@ import ctypes
 import functools
 import mmap
 from array import array
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -30,6 +30,7 @@ OUT, BASE, SRC, WEIGHTS, TABLES, GATHER, INDEX = (
 ARG, FOUND_BAD, HIGHEST = field("arg"), field("status.bad"), field("status.highest")
 _READER_WORDS = words(Reader)
 _HUGE_PAGE = 2 << 20
+Value = TypeVar("Value")
 
 
 class Rules(NamedTuple):
@@ -61,6 +62,16 @@ class Launch:
         job[:5] = self._head
         self._run(job.buffer_info()[0])
         return not job[FOUND_BAD]
+
+
+class on_first_use(Generic[Value]):
+    """As `functools.cached_property`, without the lock of Python 3.11, which a fork could leave held."""
+
+    def __init__(self, make: Callable[[Any], Value]) -> None:
+        self._make = make
+
+    def __get__(self, owner: Any, kind: Any = None) -> Value:
+        return vars(owner).setdefault(self._make.__name__, self._make(owner))
 
 
 def operand_of(lib: Library, layout: Any) -> Operand:

@@ -7,13 +7,18 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
+
+from numba.core.compiler_lock import global_compiler_lock
 
 from keyfold.backends.cpu import threads
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.records import pack
 from keyfold.backends.cpu.kernels import tasks, team
+
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
 
 
 def runner(count: int) -> Callable[[int], None]:
@@ -28,16 +33,21 @@ def _callable(kernel: Any, parameters: int) -> Any:
 
 
 def _run_together(count: int, job: int) -> None:
-    if "torch" in sys.modules and not threads.forked and (parallel := _openmp()):
+    process = os.getpid()
+    if "torch" in sys.modules and (parallel := _openmp(process)):
         parallel(compiled(tasks.work).address, job, count, 0)
     else:
-        _helpers(os.getpid()).run(job, count - 1)
+        _helpers(process).run(job, count - 1)
 
 
 @functools.cache
-def _openmp() -> Any:
+def _openmp(process: int) -> Any:
     """PyTorch's OpenMP runtime. Its threads spin after each operator, and would starve helpers of ours."""
     try:
+        # After a fork it would wait for threads that are gone, even if keyfold was imported only then.
+        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
+        if process != threads.FIRST_PROCESS or flags & _FORKED_WITHOUT_EXEC:
+            return None
         parallel = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).GOMP_parallel
     except (OSError, AttributeError):
         return None
@@ -87,3 +97,11 @@ class _Helpers:
 
 
 _helpers = functools.lru_cache(maxsize=1)(_Helpers)
+
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit the compiler in the middle of another thread's work.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )

@@ -1,7 +1,5 @@
 """Launches the strategy that reduces run by run."""
 
-import functools
-
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import runs
 from keyfold.backends.cpu.kernels.jobs import Reader, Runs
@@ -10,6 +8,7 @@ from keyfold.backends.cpu.launch import (
     TABLES,
     Launch,
     field,
+    on_first_use,
     scratch,
     sliced,
     strided,
@@ -56,7 +55,7 @@ class RunReduction:
         self._short = Launch(runs.reduce_short_runs, output.writing(short), self._tasks, schedule.threads)
         self._scratch_bytes = tables.bytes * (2 * (form.entries // piece_length + 1) + self._short.threads)
 
-    @functools.cached_property
+    @on_first_use
     def _long(self) -> tuple[Launch, Launch, int]:
         """Compiled only if a long run turns up."""
         threads = self._short.threads

@@ -9,7 +9,7 @@ import numpy as np
 from keyfold.arrays import Array, Library
 from keyfold.backends import announce, forced_strategy
 from keyfold.backends.cpu.blocking import BlockedReduction
-from keyfold.backends.cpu.launch import Check, Rules, flat, prefer_huge_pages, reader, rules_of
+from keyfold.backends.cpu.launch import Check, Rules, flat, on_first_use, prefer_huge_pages, reader, rules_of
 from keyfold.backends.cpu.plan import Request, is_sparse, plan_reduction
 from keyfold.backends.cpu.reduction import Spec, readers_of
 from keyfold.backends.cpu.running import RunReduction
@@ -151,7 +151,7 @@ class _Routes:
             self.plan.strategy == "runs" and bool(prepared) and (bool(form.index) or not self._sparse)
         )
 
-    @functools.cached_property
+    @on_first_use
     def gather_is_whole(self) -> Check:
         """Whether `gather` drops nothing. If it does, the runs of the index are not those of the terms."""
         assert self._spec.gather
@@ -160,27 +160,27 @@ class _Routes:
             [reader(operand, rules._replace(skips=False))], 1, self._spec.form.entries, 1, self._threads
         )
 
-    @functools.cached_property
+    @on_first_use
     def scan(self) -> Scan:
         form = self._spec.form
         return Scan(self._spec.indices[0][0], form.entries, form.size, self._sparse, self._threads)
 
-    @functools.cached_property
+    @on_first_use
     def by_known_runs(self) -> RunReduction | BlockedReduction:
         spec = self._spec._replace(gather_is_sorted=self.is_fixed_graph)
         visits_all = not self._sparse and self._groups == self._spec.form.size
         return self._run_reduction(spec, self.plan, self._order, visits_all)
 
-    @functools.cached_property
+    @on_first_use
     def sort(self) -> Sort:
         form = self._spec.form
         return Sort(readers_of(self._spec), form.entries, form.size, self._sparse, self._threads)
 
-    @functools.cached_property
+    @on_first_use
     def by_sorting(self) -> RunReduction | BlockedReduction:
         return self._run_reduction(self._spec, self.plan, self.sort.position, not self._sparse)
 
-    @functools.cached_property
+    @on_first_use
     def by_streaming(self) -> Stream:
         return Stream(self._spec, self.plan)
 

@@ -5,6 +5,7 @@ import os
 from contextvars import ContextVar
 
 MAX_THREADS = 1024
+FIRST_PROCESS = os.getpid()  # any other is a fork of it
 
 
 def _default_count() -> int:
@@ -15,7 +16,6 @@ def _default_count() -> int:
 
 
 _count = _default_count()
-forked = False
 # For callers that already run one call on each core, as Dask's workers do.
 thread_limit = ContextVar("thread_limit", default=MAX_THREADS)
 
@@ -32,12 +32,3 @@ def set_num_threads(n: int) -> None:
     if not 1 <= operator.index(n) <= MAX_THREADS:
         raise ValueError(f"the number of threads must be between 1 and {MAX_THREADS}, got {n}")
     _count = operator.index(n)
-
-
-def _after_fork() -> None:
-    global forked
-    forked = True  # the OpenMP runtime would wait for threads that the child does not have
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
