@@ -32,13 +32,16 @@ def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) 
     rows = gather and gather.array
     fresh = type(target) is Fresh
     if isinstance(values, Groups):
-        arrays = values._offsets, values._order
+        # `gather` is not checked where the entry is in no group, which takes the keys to tell.
+        members = index.array if gather and gather.invalid != "skip" else None
+        arrays = values._offsets, values._order, members
         keys: Any = GroupsSpec(values.size, None if values._order is None else lib.dtype_of(values._order))
     else:
-        arrays, keys = (None, None, values), _rules(index)  # type: ignore[assignment]
+        arrays, keys, members = (None, None, values), _rules(index), None
     plan = _plan_scatter(
         form,
         keys,
+        None if members is None else _spec(lib.layout(members), _rules(index)),
         gather and _spec(lib.layout(rows), _rules(gather)),
         _waits(lib, out, index, gather),
         problem.reduce,
@@ -59,6 +62,7 @@ def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) 
 def _plan_scatter(
     form: Form,
     keys: IndexRules | GroupsSpec,
+    members: IndexSpec | None,
     gather: IndexSpec | None,
     waits: bool,
     reduce: str,
@@ -70,6 +74,7 @@ def _plan_scatter(
     chip: Chip,
     forced: str | None,
 ) -> Plan:
+    index = IndexSpec(form.index, keys) if form.index and isinstance(keys, IndexRules) else members
     job = Job(
         form.batch,
         form.entries,
@@ -77,7 +82,7 @@ def _plan_scatter(
         form.size,
         form.out,
         form.src,
-        (IndexSpec(form.index, keys),) if form.index and isinstance(keys, IndexRules) else (),
+        (index,) if index else (),
         waits,
         reduce,
         include_self,
@@ -255,6 +260,8 @@ def _flat_job(lib: Library, out: Array, *indices: Index) -> Job:
 
 
 def _rules(index: Index) -> IndexRules:
+    if isinstance(index.values, Groups):  # its keys mark an entry that is in no group
+        return IndexRules(index.size, False, -1)
     return IndexRules(index.size, index.invalid != "skip", index.ignore, index.wrap, index.ascends)
 
 

@@ -41,7 +41,7 @@ class Job:
     size: int  # the places that the indices name together
     out: Operand
     src: Operand | None  # None where every term is 1
-    indices: tuple[IndexSpec, ...]  # the axes of a joint key; none beside `groups`
+    indices: tuple[IndexSpec, ...]  # the axes of a joint key; beside `groups`, only for checking `gather`
     waits: bool  # a bad index sets the flag; otherwise it fails an assertion on the device
     reduce: str = "sum"
     include_self: bool = False
