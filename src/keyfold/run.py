@@ -17,7 +17,7 @@ def run_script(script: str, args: Sequence[str]) -> None:
     """Run `script` as `python script args` would, then report on standard error what keyfold took."""
     script = os.fspath(script)
     if not os.path.exists(script):
-        raise FileNotFoundError(f"no such script: {script}")
+        raise SystemExit(f"keyfold run: there is no script {script!r}")
     argv, path, prepare = sys.argv, sys.path, spawn.get_preparation_data
     with _take_over() as acceleration:
         sys.argv, sys.path = [script, *args], [os.path.dirname(os.path.realpath(script)), *path]

@@ -123,6 +123,7 @@ def test_errors_are_pytorchs_and_nothing_is_written(name):
 TAKEN = {
     "transposed": lambda x: x.T.index_add(1, INDEX, torch.ones(2, 6), alpha=2),
     "out": lambda x: torch.scatter_reduce(x, 0, GRID, torch.ones(6, 2), "mean", out=torch.empty(0)),
+    "max": lambda x: x.scatter_reduce(0, GRID, torch.full((6, 2), 5.0), "max"),
     "negative": lambda x: x.index_put((-INDEX,), torch.ones(2), accumulate=True),
     "mask": lambda x: x.index_put((x[:, 0] > 5, torch.tensor([1])), torch.ones(2), accumulate=True),
     "columns": lambda x: torch.func.grad(lambda x: x[:, INDEX % 2].square().sum())(x),

@@ -23,6 +23,7 @@ _INTEGERS = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.
 _FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 _REALS = _INTEGERS | _FLOATS
 _TYPES = _REALS | {torch.bool, torch.complex64, torch.complex128}
+_OTHER_NAMES = {"min": "amin", "max": "amax"}  # that `scatter_reduce` accepts
 
 
 class Uncovered(Exception):
@@ -75,7 +76,7 @@ def scatter_reduce(
     if not src.ndim and target.ndim > 1:
         raise Uncovered("a source of another rank than the target")
     function = kf.scatter_reduce_ if in_place else kf.scatter_reduce
-    target = _target(target, in_place, index, src)
+    target, reduce = _target(target, in_place, index, src), _OTHER_NAMES.get(reduce, reduce)
     return function(target, dim, index, src, reduce, include_self=include_self, invalid="assert")
 
 
