@@ -162,7 +162,7 @@ def test_huaweis_packages_are_never_dependencies():
 
 def test_the_manual_shows_what_the_command_prints(capsys):
     shown = re.findall(
-        r"^\$ keyfold (explain .*)\n((?:[^$`].*\n)+)", (ROOT / "docs/ascend.md").read_text(), re.M
+        r"^\$ keyfold (explain .*)\n((?:[^$`\n].*\n)+)", (ROOT / "docs/ascend.md").read_text(), re.M
     )
     assert len(shown) == 3
     for command, output in shown:

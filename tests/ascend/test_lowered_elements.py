@@ -102,6 +102,16 @@ def test_an_empty_index(npu, rng):
     npu.check(kf.scatter_add, draw(rng, (4, 5)), 0, np.zeros((3, 0), np.int64), draw(rng, (3, 0)))
 
 
+def test_short_lanes_of_bytes(npu, rng):
+    npu.check(
+        kf.scatter_add,
+        draw(rng, (3, 20), "int8"),
+        1,
+        draw_index(rng, (3, 30), 20),
+        draw(rng, (3, 30), "int8"),
+    )
+
+
 def test_one_output(npu, rng):
     npu.check(kf.scatter_add, draw(rng, (3, 1)), 1, np.zeros((3, 900), np.int64), draw(rng, (3, 900)))
 

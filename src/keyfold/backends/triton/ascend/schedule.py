@@ -22,6 +22,7 @@ BLOCK_BYTES = 32  # the unit in which the buffer is addressed
 GRAIN = 64  # elements; tiles are multiples of it, so that those of every type are aligned to 32 bytes
 _RESERVE = 12 * 1024  # for scalars, which take 32 bytes each, and the scratch of the compiler's own routines
 _MARGIN = 1.125  # footprints are estimates, fitted to what the compiler was seen to allot
+_LEAST_MARGIN = 8 * 1024  # narrowing to 8 bits has a large scratch, however small the tile is
 _WARPS = 32  # Triton-Ascend's default
 
 
@@ -99,7 +100,8 @@ class Schedule(Recipe):
         if units:
             self.launch(kernel, units, *_loosened(args, along), warps=_WARPS, check=check)
             programs = min(units, self.most_programs)
-            share = min(int(tile_bytes * _MARGIN) + _RESERVE, self.buffer_bytes)
+            padded = max(int(tile_bytes * _MARGIN), tile_bytes + _LEAST_MARGIN)
+            share = min(padded + _RESERVE, self.buffer_bytes)
             self.tilings.append(Tiling(kernel.__name__, programs, tile, share))
 
 
