@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from keyfold.backends.cpu.copying import Copy
 from keyfold.backends.cpu.launch import flat, scratch
-from keyfold.backends.cpu.plan import Plan, lanes_for
+from keyfold.backends.cpu.plan import Plan
 from keyfold.backends.cpu.reduction import Arrays, Spec
 from keyfold.backends.cpu.running import RunReduction
 from keyfold.backends.cpu.sorting import Found
@@ -36,8 +36,7 @@ class BlockedReduction:
         self._steps = {}
         for width in {block, form.width % block} - {0}:
             narrow = replace(form, width=width, src=packed, weights=weights)
-            lanes = lanes_for(narrow, width, plan.schedule.lanes)
-            narrow_plan = replace(plan, schedule=replace(plan.schedule, tile_width=width, lanes=lanes))
+            narrow_plan = replace(plan, schedule=replace(plan.schedule, tile_width=width))
             narrow_spec = spec._replace(form=narrow, gather=(gather, spec.gather[1]))
             pack = Copy(packed, form.src, 1, form.rows, width, threads)
             self._steps[width] = pack, RunReduction(narrow_spec, narrow_plan, None, visits_all)

@@ -139,12 +139,10 @@ def _lies_apart(*operands: Operand | None) -> bool:
 
 
 def lanes_for(form: Form, width: int, most: int) -> int:
-    """The vector length for rows of `width`: a power of two, since LLVM takes any other vector apart."""
+    """The most columns that are taken at a time."""
     if _lies_apart(form.src, form.out, form.base, form.weights):
         most = min(most, 8)  # the elements are loaded one by one anyway
-    lanes = min(power_of_two(width), most)
-    # Lanes past the end of a row are masked off, but still take time.
-    return lanes // 2 if lanes > 32 and -width % lanes >= lanes // 2 and width < 2 * lanes else lanes
+    return min(power_of_two(width), most)
 
 
 def copy_lanes(out: Operand, src: Operand, width: int) -> int:
@@ -190,7 +188,11 @@ def _choose(form: Form, request: Request, valid: set[str]) -> tuple[str, str]:
             return "runs", "the index is grouped, so each run is reduced in registers and written once"
         if row_bytes > NARROW_ROW_BYTES:
             return "runs", f"rows are over {NARROW_ROW_BYTES} bytes, so sorting them costs less than a table"
-    if "direct" in valid and DIRECT_RATIO * form.size > form.entries:
+    # A table also keeps a tile's outputs side by side, and turns floats into ordered integers only once.
+    is_cheap = form.width == 1 and not (REDUCTIONS[request.reduce].compares and request.term.inexact)
+    if "direct" in valid and form.size > (
+        form.entries / DIRECT_RATIO if is_cheap else form.entries * DIRECT_RATIO
+    ):
         return "direct", "outputs have few terms, and the target's type can accumulate them"
     if sparse:
         return "hash", "few outputs are hit, so only those get a slot"
@@ -270,14 +272,19 @@ def _table_slices(form: Form, tile: int, independent: int, threads: int | None) 
     return power_of_two(max(min(worthwhile, cheap, wanted // independent), 1) + 1) // 2
 
 
+def short_state_bytes(request: Request) -> int:
+    is_sum = REDUCTIONS[request.reduce].merge == "sum"
+    return (request.term if is_sum else accumulator_type(request.reduce, request.term)).itemsize
+
+
 def _plan_runs(form: Form, request: Request, threads: int, reason: str) -> Plan:
     threads = threads_for(_moved_bytes(form), threads)
-    short_sum = REDUCTIONS[request.reduce].merge == "sum"
-    state_bytes = (request.term if short_sum else accumulator_type(request.reduce, request.term)).itemsize
     several_planes = request.omits_nan or request.with_position or request.reduce == "logsumexp"
     floors = request.reduce == "mean" and not request.term.inexact
     lanes = lanes_for(
-        form, form.width, 16 if several_planes or floors else min(REGISTER_BYTES // state_bytes, 128)
+        form,
+        form.width,
+        16 if several_planes or floors else min(REGISTER_BYTES // short_state_bytes(request), 128),
     )
     # Heads of one row are read together; batches that lie apart are not.
     batches = form.batch if abs(form.src.batch) <= abs(form.src.entry) else 1
@@ -334,7 +341,9 @@ def plan_take(form: Form, threads: int) -> Plan:
     if transposed:
         form = transpose(form)
     tile = max(min(form.width, 256 if is_elementwise(form) else 1 << 16), 1)
-    lanes = 1 if is_elementwise(form) else lanes_for(form, tile, min(256 // form.src.dtype.itemsize, 64))
+    lanes = (
+        1 if is_elementwise(form) else lanes_for(form, tile // 2 + 1, min(256 // form.src.dtype.itemsize, 64))
+    )
     slices = ceil_div(slices_for(terms, threads), max(form.batch * ceil_div(form.width, tile), 1))
     schedule = Schedule(threads, slices, 1, tile, lanes, 1, transposed)
     return Plan("take", Order(), schedule, ("rows are copied in the order of the index",))

@@ -99,9 +99,16 @@ class Output:
         elementwise = hashes and is_elementwise(self._spec.form)
         lanes = terms.lanes if hashes else min(copy_lanes(self.out, self.base, columns or 16), 16)
         folding = Folding(
-            terms.reduce, terms.term, lanes, lanes > 1, terms.counter, False, terms.with_position
+            terms.reduce,
+            terms.term,
+            lanes,
+            ragged=lanes > 1,
+            counter=terms.counter,
+            with_position=terms.with_position,
+            wide=columns is not None,
+            hashes=hashes,
+            elementwise=elementwise,
         )
-        folding = folding._replace(wide=columns is not None, hashes=hashes, elementwise=elementwise)
         return compiled(finish.finish_tile, self.writing(folding)).address
 
     def template(self, readers: Sequence[Reader], **fields: Any) -> "array[int]":

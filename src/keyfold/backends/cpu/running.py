@@ -1,6 +1,6 @@
 """Launches the strategy that reduces run by run."""
 
-from keyfold.backends.cpu.codegen.memory import Access
+from keyfold.backends.cpu.codegen.memory import Access, Cover
 from keyfold.backends.cpu.kernels import runs
 from keyfold.backends.cpu.kernels.jobs import Reader, Runs
 from keyfold.backends.cpu.launch import (
@@ -13,7 +13,14 @@ from keyfold.backends.cpu.launch import (
     sliced,
     strided,
 )
-from keyfold.backends.cpu.plan import LOOKAHEAD_BYTES, Plan, ceil_div
+from keyfold.backends.cpu.plan import (
+    LOOKAHEAD_BYTES,
+    Plan,
+    Request,
+    ceil_div,
+    power_of_two,
+    short_state_bytes,
+)
 from keyfold.backends.cpu.reduction import Arrays, Output, Spec, tables_of, terms_folding
 from keyfold.backends.cpu.sorting import COUNT, ORDER, OUTPUTS, STARTS, Found
 from keyfold.dtypes import DType, position_type
@@ -21,37 +28,54 @@ from keyfold.dtypes import DType, position_type
 _LONG_RUNS, _FINISH = field("status.long_runs"), field("finish")
 
 
+def _vectors_for(narrowest: int, widest: int, request: Request) -> tuple[int, Cover | None]:
+    """The lanes for strips of these widths: a power of two, since LLVM takes any other vector apart."""
+    lanes = power_of_two(widest)
+    if narrowest == lanes:
+        return lanes, None
+    piece = min(power_of_two(narrowest + 1) // 2, 64 // short_state_bytes(request))
+    return lanes, Cover(ceil_div(widest, piece), piece)
+
+
 class RunReduction:
     def __init__(self, spec: Spec, plan: Plan, order: DType | None, visits_all: bool) -> None:
         form, schedule, piece_length = spec.form, plan.schedule, plan.order.piece_length
         counter = position_type(form.entries + 1) if spec.request.omits_nan else None
         self._output = output = Output(spec, visits_all, schedule.threads)
-        self._terms = terms_folding(spec, schedule.lanes, form.width, counter)._replace(
-            order=Access(order) if order else None
+        strips = ceil_div(form.width, schedule.lanes)
+        strip, wider_strips = divmod(form.width, strips)
+        lanes, cover = _vectors_for(strip, strip + bool(wider_strips), spec.request)
+        self._terms = terms_folding(spec, lanes, lanes, counter)._replace(
+            order=Access(order) if order else None, cover=cover
         )
-        pitch = ceil_div(form.width, schedule.lanes) * schedule.lanes
-        tables = tables_of(self._terms, form.batch * pitch, pitch)
-        tiles = ceil_div(form.width, schedule.tile_width)
+        tables = tables_of(self._terms, form.batch * form.width, form.width)
+        tile_strips = ceil_div(schedule.tile_width, schedule.lanes)
+        tiles = ceil_div(strips, tile_strips)
         # One position more than there are, for the empty runs at the end.
         split = sliced(
             form.entries + 1,
             schedule.slices,
             tiles=tiles,
-            tile_width=schedule.tile_width,
+            tile_width=tile_strips,
             batches=schedule.batches,
         )
-        lookahead = min(max(LOOKAHEAD_BYTES // (schedule.lanes * form.src.dtype.itemsize), 16), 64)
+        lookahead = min(max(LOOKAHEAD_BYTES // (strip * form.src.dtype.itemsize), 16), 64)
         self._template = output.template(
             (),
             split=split,
             tables=tables,
-            runs=Runs(positions=form.entries, piece_length=piece_length, lookahead=lookahead),
+            runs=Runs(
+                positions=form.entries,
+                piece_length=piece_length,
+                lookahead=lookahead,
+                strip=strip,
+                wider_strips=wider_strips,
+            ),
             gather=Reader(values=strided(spec.gather and spec.gather[0])),
         )
+        self._template[field("width")] = strips
         self._tasks, self._width = ceil_div(form.batch, schedule.batches) * tiles * split.slices, form.width
-        short = self._terms._replace(
-            wide=form.width > schedule.lanes or schedule.batches > 1, knows_hits=True
-        )
+        short = self._terms._replace(wide=strips > 1 or schedule.batches > 1, knows_hits=True)
         self._short = Launch(runs.reduce_short_runs, output.writing(short), self._tasks, schedule.threads)
         self._scratch_bytes = tables.bytes * (2 * (form.entries // piece_length + 1) + self._short.threads)
 

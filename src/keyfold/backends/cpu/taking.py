@@ -84,9 +84,8 @@ class Taker:
             src=strided(form.src),
             split=split,
         )
-        ragged = bool(form.width % lanes or schedule.tile_width % lanes)
         folding = Folding(
-            "replace", form.src.dtype, lanes, ragged, src=access(form.src), out=access(form.out, written=True)
+            "replace", form.src.dtype, lanes, src=access(form.src), out=access(form.out, written=True)
         )
         folding = folding._replace(elementwise=elementwise, wide=elementwise or schedule.tile_width > lanes)
         tasks = form.batch * tiles * split.slices
@@ -134,7 +133,7 @@ def _dots_job(
     left, right = operand_of(lib, left_layout), operand_of(lib, right_layout)
     (_, heads, width), entries = left_layout[1], indices[0][0][1][0]
     index, *gather = ((operand_of(lib, layout), Rules(*rules)) for layout, rules in indices)
-    lanes = min(power_of_two(width), 32)
+    lanes = min(power_of_two(width), 16)
 
     def zero_padded(operand: Operand) -> Access:
         """Lanes past the end of a row must read as 0, which a repeated value would not."""

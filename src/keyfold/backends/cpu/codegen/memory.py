@@ -23,6 +23,17 @@ class Access(NamedTuple):
     swapped: bool = False
 
 
+class Cover(NamedTuple):
+    """Covers the active elements by whole `vectors` of `lanes`, of which the last two overlap.
+
+    A mask would slow every load. Some elements are then computed twice, to the same bits, and the lanes
+    that no vector fills are undefined.
+    """
+
+    vectors: int
+    lanes: int
+
+
 class Span(NamedTuple):
     """`lanes` elements from `address + offset`, `stride` bytes apart. Only the first `active` exist."""
 
@@ -31,6 +42,7 @@ class Span(NamedTuple):
     lanes: int = 1
     stride: Any = None  # needed only for the step "any"
     active: Any = None  # None if all do
+    cover: "Cover | None" = None  # how to reach them without a mask
 
 
 def held_type(dtype: DType) -> DType:
@@ -51,6 +63,9 @@ def byte_pointer(builder: Any, address: Any, offset: Any) -> Any:
 def load(builder: Any, access: Access, span: Span) -> Number:
     if access.step == "repeat" and span.lanes > 1:
         return [part.repeated(span.lanes) for part in load(builder, access, Span(span.address, span.offset))]
+    if span.cover:
+        pieces = [load(builder, access, piece) for piece in _pieces(builder, access, span)]
+        return [Vector.joined(parts, span.lanes) for parts in zip(*pieces, strict=True)]
     dtype = held_type(access.dtype)
     place = _Place(builder, access, span)
     whole = _in_machine_order(Vector(builder, place.load(), dtype), access)
@@ -60,8 +75,23 @@ def load(builder: Any, access: Access, span: Span) -> Number:
 
 
 def store(builder: Any, access: Access, span: Span, number: Number) -> None:
+    if span.cover:
+        for place, piece in enumerate(_pieces(builder, access, span)):
+            store(builder, access, piece, [part.section(place * piece.lanes, piece.lanes) for part in number])
+        return
     whole = number[0] if len(number) == 1 else number[0].interleaved(number[1])
     _Place(builder, access, span).store(_in_machine_order(whole, access).value)
+
+
+def _pieces(builder: Any, access: Access, span: Span) -> list[Span]:
+    assert span.cover
+    count, lanes = span.cover
+    stride = WORD(access.dtype.itemsize) if access.step == "unit" else span.stride
+    starts = [*(WORD(place * lanes) for place in range(count - 1)), builder.sub(span.active, WORD(lanes))]
+    return [
+        Span(span.address, builder.add(span.offset, builder.mul(start, stride)), lanes, stride)
+        for start in starts
+    ]
 
 
 def _in_machine_order(x: Vector, access: Access) -> Vector:

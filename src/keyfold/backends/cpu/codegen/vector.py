@@ -4,7 +4,7 @@ LLVM splits a vector of any length into the registers that the machine has. A ve
 scalar. Half precision is held as its bits, and must be converted before any arithmetic.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -123,6 +123,22 @@ class Vector:
 
     def bits(self) -> "Vector":
         return self.view(integer_like(self.dtype))
+
+    @staticmethod
+    def joined(sections: Sequence["Vector"], lanes: int) -> "Vector":
+        """The sections end to end, and then undefined lanes."""
+        first = sections[0]
+        values = [section.value for section in sections]
+        values += [first.value.type(ir.Undefined)] * (lanes // first.lanes - len(values))
+        while len(values) > 1:
+            picks = list(range(2 * values[0].type.count))
+            values = [
+                shuffle(first.builder, *pair, picks) for pair in zip(values[::2], values[1::2], strict=True)
+            ]
+        return first.holding(values[0])
+
+    def section(self, start: int, lanes: int) -> "Vector":
+        return self.holding(shuffle(self.builder, self.value, self.value, list(range(start, start + lanes))))
 
     def halves(self) -> tuple["Vector", "Vector"]:
         """The even lanes and the odd lanes."""

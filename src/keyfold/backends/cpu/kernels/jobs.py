@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from keyfold.backends.cpu.codegen.memory import Access
+from keyfold.backends.cpu.codegen.memory import Access, Cover
 from keyfold.dtypes import UINT64, DType
 
 BLOCK = 512  # keys read at a time: 4 KB, which stays in the first cache beside a table
@@ -75,7 +75,8 @@ class Folding(NamedTuple):
     reduce: str
     term: DType
     lanes: int = 1
-    ragged: bool = False  # the last vector of a row may be partial
+    ragged: bool = False  # the last vector of a row may be partial, and is masked
+    cover: Cover | None = None  # or else every vector may be, and is covered
     counter: DType | None = None  # the type of a plane of counts, if states have one
     omits_nan: bool = False
     with_position: bool = False
@@ -134,7 +135,8 @@ class Folding(NamedTuple):
         return self.order.dtype.itemsize if self.order else 0
 
     def _vector_bytes(self, access: Access | None) -> int:
-        return self.lanes * access.dtype.itemsize if access and access.step == "unit" else 0
+        lanes = self.cover.vectors * self.cover.lanes if self.cover else self.lanes
+        return lanes * access.dtype.itemsize if access and access.step == "unit" else 0
 
 
 @dataclass(slots=True)
@@ -174,6 +176,8 @@ class Runs:
     positions: int = 0  # how many there are
     piece_length: int = 0
     lookahead: int = 0
+    strip: int = 0  # the columns that are reduced at a time; the job's width counts such strips
+    wider_strips: int = 0  # how many, at the front, have one more
 
 
 @dataclass(slots=True)

@@ -23,11 +23,8 @@ from keyfold.backends.cpu.kernels.jobs import Job, Tile
 from keyfold.backends.cpu.kernels.keys import LINE
 from keyfold.backends.cpu.kernels.states import (
     add_term,
-    identity,
-    load_state,
-    merge,
+    merge_into,
     short_identity,
-    store_state,
     write,
 )
 from keyfold.backends.cpu.kernels.tasks import new_tile, place_tile
@@ -42,7 +39,7 @@ def reduce_short_runs(job: Job, task: int, worker: int) -> int:
     folding = job.variant
     tile = new_tile()
     low = place_tile(job, tile, task) * job.split.slice_length
-    batch, left, right = tile.batch, tile.column, tile.column + tile.columns
+    batch, strips = tile.batch, range(tile.column, tile.column + tile.columns) if folding.wide else range(1)
     batches = min(job.split.batches, job.batch - batch) if folding.wide else 1
     in_place = job.out.address == job.base.address
     for run in range(_first_run_from(job, low), _first_run_from(job, low + job.split.slice_length)):
@@ -52,18 +49,18 @@ def reduce_short_runs(job: Job, task: int, worker: int) -> int:
         elif (stop > start or not in_place) and within(key, job.size):
             coming = _coming_key(job, run) if folding.wide or job.runs.outputs else key + OUTPUTS_AHEAD
             for head in range(batch, batch + batches):
-                for c in range(left, right if folding.wide else left + 1, folding.lanes):
-                    prefetch_output(job, head, coming, c)
-                    write(
-                        job, head, key, c, right - c, stop - start, _chunk(job, head, start, stop, c, right)
-                    )
+                for strip in strips:
+                    left, right = _edge(job, strip), _edge(job, strip + 1)
+                    prefetch_output(job, head, coming, left)
+                    state = _chunk(job, head, start, stop, left, right)
+                    write(job, head, key, left, right - left, stop - start, state)
     return 0
 
 
 def reduce_long_runs(job: Job, task: int, worker: int) -> int:
     tile, piece_length = new_tile(), job.runs.piece_length
     low = place_tile(job, tile, task) * job.split.slice_length
-    high, left, right = low + job.split.slice_length, tile.column, tile.column + tile.columns
+    high = low + job.split.slice_length
     for run in range(max(_first_run_from(job, low) - 1, 0), _first_run_from(job, high)):
         start, stop, key = _run(job, run)
         if stop - start <= FLOAT32_TERMS or not within(key, job.size):
@@ -71,20 +68,13 @@ def reduce_long_runs(job: Job, task: int, worker: int) -> int:
         # The pieces that start in this slice.
         begin = start if start >= low else low + (start - low) % piece_length
         for first in range(begin, min(stop, high + (start - high) % piece_length), FLOAT32_TERMS):
-            table, opens = (
-                _table_of(job, start, stop - start, first, worker),
-                (first - start) % piece_length == 0,
-            )
+            table = _table_of(job, start, stop - start, first, worker)
+            opens = int((first - start) % piece_length == 0)
             for head in range(tile.batch, min(tile.batch + job.split.batches, job.batch)):
-                for c in range(left, right, job.variant.lanes):
-                    chunk = _chunk(job, head, first, min(first + FLOAT32_TERMS, stop), c, right)
-                    slot = head * job.tables.pitch + c
-                    store_state(
-                        job,
-                        table,
-                        slot,
-                        merge(job, identity(job) if opens else load_state(job, table, slot), chunk),
-                    )
+                for strip in range(tile.column, tile.column + tile.columns):
+                    left, right = _edge(job, strip), _edge(job, strip + 1)
+                    state = _chunk(job, head, first, min(first + FLOAT32_TERMS, stop), left, right)
+                    merge_into(job, table, head * job.tables.pitch + left, right - left, opens, state)
         if stop - start > piece_length:
             job.status.long_runs = 1
         elif start >= low:
@@ -102,21 +92,19 @@ def merge_pieces(job: Job, task: int, worker: int) -> int:
     return 0
 
 
+@shared
+def _edge(job: Job, strip: int) -> int:
+    return strip * job.runs.strip + min(strip, job.runs.wider_strips)
+
+
 @inline
 def _chunk(job: Job, batch: int, start: int, stop: int, column: int, right: int) -> Any:
     state = short_identity(job)
     for position in range(start, stop):
         _prefetch_term(job, batch, position, column, right)
         entry = _entry(job, position)
-        state = add_term(
-            job,
-            batch,
-            entry,
-            _row(job, position if job.variant.gather_is_sorted else entry),
-            column,
-            right - column,
-            state,
-        )
+        row = _row(job, position if job.variant.gather_is_sorted else entry)
+        state = add_term(job, batch, entry, row, column, right - column, state)
     return state
 
 
@@ -163,10 +151,11 @@ def _table_of(job: Job, start: int, length: int, position: int, worker: int) -> 
 @shared
 def _finish_run(job: Job, tile: Tile, start: int, length: int, key: int, worker: int) -> None:
     row = new_tile()
-    row.column, row.columns, row.low, row.owned, row.hits = tile.column, tile.columns, key, 1, length
+    left, right = _edge(job, tile.column), _edge(job, tile.column + tile.columns)
+    row.column, row.columns, row.low, row.owned, row.hits = left, right - left, key, 1, length
     row.table, row.copies = _table_of(job, start, length, start, worker), -(-length // job.runs.piece_length)
     for batch in range(tile.batch, min(tile.batch + job.split.batches, job.batch)):
-        row.batch, row.first = batch, batch * job.tables.pitch + tile.column
+        row.batch, row.first = batch, batch * job.tables.pitch + left
         call(job.finish, job, row)
 
 
@@ -197,13 +186,10 @@ def _prefetch_term(job: Job, batch: int, position: int, column: int, right: int)
         if folding.gathers:
             row = _gather(job, job.gather.values.address, row * job.gather.values.entry)
     address = job.src.address + batch * job.src.batch + row * job.src.entry + column * job.src.column
-    last = max(folding.src_bytes - 1, 0)
-    if folding.ragged and folding.src_bytes:
-        last = min(last, (right - column) * job.src.column - 1)
     for offset in range(0, folding.src_bytes, LINE):
-        prefetch(address + min(offset, last))
+        prefetch(address + offset)
     if folding.ordered or folding.gathers or not folding.src_bytes:  # rows seldom start on a line
-        prefetch(address + last)
+        prefetch(address + (right - column - 1) * job.src.column)
     if folding.ordered and (folding.gathers or folding.weighted):
         entry = _entry(job, min(position + 2 * runs.lookahead, runs.positions - 1))
         if folding.gathers and not folding.gather_is_sorted:

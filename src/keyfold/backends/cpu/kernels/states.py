@@ -65,9 +65,9 @@ class Emitter:
 
     def span(self, name: str, offset: Vector, active: Vector) -> Span:
         address, stride = self.field(f"{name}.address").value, self.field(f"{name}.column").value
-        return Span(
-            address, offset.value, self.folding.lanes, stride, active.value if self.folding.ragged else None
-        )
+        folding = self.folding
+        partial = active.value if folding.ragged or folding.cover else None
+        return Span(address, offset.value, folding.lanes, stride, partial, folding.cover)
 
     def offset(self, name: str, batch: Vector, entry: Vector, column: Vector) -> Vector:
         access = getattr(self.folding, name)
@@ -228,6 +228,20 @@ def load_state(emit: Emitter, table: Vector, slot: Vector) -> State:
 @state_primitive()
 def store_state(emit: Emitter, table: Vector, slot: Vector, state: State) -> None:
     for place, plane in zip(emit.slots(table, slot), state, strict=True):
+        store(emit.builder, *place, [plane])
+
+
+@state_primitive()
+def merge_into(
+    emit: Emitter, table: Vector, slot: Vector, active: Vector, opens: Vector, state: State
+) -> None:
+    """Merge a short state into a table's long one, or if it `opens` the slots, into the identity."""
+    emit = Emitter(emit.builder, emit.folding, emit.job, short=False)
+    partial = {"active": active.value, "cover": emit.folding.cover} if emit.folding.cover else {}
+    places = [(access, span._replace(**partial)) for access, span in emit.slots(table, slot)]
+    held = [load(emit.builder, *place)[0] for place in places]
+    earlier = [opens.differs(0).choose(*pair) for pair in zip(emit.identity(), held, strict=True)]
+    for place, plane in zip(places, emit.merge(earlier, state), strict=True):
         store(emit.builder, *place, [plane])
 
 

@@ -9,7 +9,7 @@ from keyfold.backends.cpu.kernels.keys import LINE, read_keys, slice_bounds
 from keyfold.backends.cpu.kernels.states import Emitter, add_term, identity, state_primitive
 from keyfold.backends.cpu.kernels.tasks import new_block, new_tile, place_tile
 
-AHEAD = 8  # rows
+AHEAD = 16  # rows
 
 
 def copy_rows(job: Job, task: int, worker: int) -> int:
@@ -44,13 +44,14 @@ def take_rows(job: Job, task: int, worker: int) -> int:
             for c in range(0, columns if folding.wide else 1, folding.lanes):
                 key = keys[i * columns + c] if folding.elementwise else keys[i]
                 if (folding.wide and not folding.elementwise) or folding.src_bytes > LINE:
-                    later = corner + keys[min(i + 2 * AHEAD, rows - 1)] * job.src.entry + c * job.src.column
+                    later = corner + keys[min(i + AHEAD, rows - 1)] * job.src.entry + c * job.src.column
                     for offset in range(0, folding.src_bytes + 1, LINE):
                         prefetch(later + offset)
+                column = min(left + c, job.width - folding.lanes)  # the last vector overlaps the one before
                 if key < 0:
-                    _write_zeros(job, batch, first + i, left + c, columns - c)
+                    _write_zeros(job, batch, first + i, column, folding.lanes)
                 else:
-                    _copy(job, batch, first + i, key, left + c, columns - c)
+                    _copy(job, batch, first + i, key, column, folding.lanes)
     return 0
 
 
