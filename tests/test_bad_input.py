@@ -39,6 +39,7 @@ INDEX_ERRORS = [
     (lambda x: kf.aggregate(x, [0, 0], gather=[0, 3]), "gather[1] = 3 is out of range for size 3"),
     (lambda x: kf.aggregate(x, [0, 0], gather=[0, -1], ignore_index=-1), "gather[1] = -1 is out of range"),
     (lambda x: kf.aggregate(x, kf.group([1, 0]), gather=[0, 3]), "gather[1] = 3 is out of range"),
+    (lambda x: kf.aggregate(x, kf.segments([1, 2]), gather=[-1, 3]), "gather[1] = 3 is out of range"),
     (lambda x: kf.take(x, [[0], [3]]), "index[1, 0] = 3 is out of range for size 3"),
     (lambda x: kf.take(x, [-1, -2], ignore_index=-1), "index[1] = -2 is out of range"),
     (lambda x: kf.take(x[:0], [0]), "index[0] = 0 is out of range for size 0"),

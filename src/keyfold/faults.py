@@ -3,6 +3,7 @@
 import numpy as np
 
 from keyfold.arrays import library, unbroadcast
+from keyfold.groups import Groups
 from keyfold.problem import MAX_BINS, Extent, Histogram, Index, Problem, indices_of
 
 # No memory holds a result of more rows, so a larger index is a mistake, such as a hash used as a key.
@@ -22,9 +23,14 @@ def diagnose(problem: Problem) -> Exception:
     for index, values in zip(indices, hosted, strict=True):
         if index.ignore is not None:
             checked = checked & (values != index.ignore)
+    grouped = checked
     for index, values in zip(indices, hosted, strict=True):
-        if error := _range_error(problem, index, values, checked) or _order_error(index, values):
-            return error
+        if isinstance(index.values, Groups):
+            grouped = grouped & (values >= 0)
+    for suspects in (grouped, checked):  # padding beside an entry in no group is the last to be blamed
+        for index, values in zip(indices, hosted, strict=True):
+            if error := _range_error(problem, index, values, suspects) or _order_error(index, values):
+                return error
     return RuntimeError("an index was changed while keyfold was reading it")
 
 
