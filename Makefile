@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint test-cases bench
+.PHONY: demo test lint test-cases test-pytorch-cases bench
 
 demo: $(VENV)/.demo-installed
 	$(BIN)/python -m keyfold demo
@@ -20,6 +20,10 @@ lint: $(VENV)/.test-installed
 # Every case of ../shared/cases/cann.jsonl, where `make test` runs a subset.
 test-cases: $(VENV)/.test-installed
 	$(BIN)/pytest -n 2 tests/test_cann.py --all-cases
+
+# The PyTorch tests all on real kernels, where `make test` puts the reference behind most. It takes many minutes.
+test-pytorch-cases: $(VENV)/.test-installed
+	$(BIN)/pytest -n 2 tests/pytorch --all-cases
 
 bench: $(VENV)/.test-installed
 	$(BIN)/python -m keyfold bench $(ARGS)

@@ -31,7 +31,7 @@ hypothesis.settings.load_profile("keyfold")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-cases", action="store_true", help="run every outside case, not a quick subset")
+    parser.addoption("--all-cases", action="store_true", help="run every case, not a quick subset")
 
 
 def pytest_generate_tests(metafunc):

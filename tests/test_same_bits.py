@@ -29,23 +29,29 @@ def _calls(rng, dtype, count):
     ]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_at_every_thread_count(forced, rng, set_threads, dtype):
-    # Triton's kernels have no thread count, so for them this is two runs.
-    counts = (1, 2, 3, 7) if forced.kernels == "cpu" else (1, 7)
-    for function, args, kwargs in _calls(rng, dtype, 2**10 if forced.interpreted else 2**20):
-        results = []
-        for count in counts:
+def _right_and_the_same(place, rng, set_threads, dtype):
+    for function, args, kwargs in _calls(rng, dtype, 2**10 if place.interpreted else 2**19):
+        set_threads(3)
+        first = place.check(function, *args, **kwargs)
+        # Triton's kernels have no thread count, so for them this is a second run.
+        for count in (1, 2, 7) if place.kernels == "cpu" else (1,):
             set_threads(count)
-            results.append(forced.run(function, *args, **kwargs))
-        for result in results[1:]:
-            reference.check(result, results[0])
+            reference.check(place.run(function, *args, **kwargs), first)
 
 
-def test_split_work_is_right(forced, rng, set_threads):
-    set_threads(3)
-    for function, args, kwargs in _calls(rng, "float32", 2**10 if forced.interpreted else 2**19):
-        forced.check(function, *args, **kwargs)
+def test_float64_at_every_thread_count(forced, rng, set_threads):
+    """No final rounding hides a change of order in float64, so it is the one to meet every strategy."""
+    _right_and_the_same(forced, rng, set_threads, "float64")
+
+
+def test_float32_at_every_thread_count(backend, rng, set_threads):
+    _right_and_the_same(backend, rng, set_threads, "float32")
+
+
+def test_those_inputs_are_large_enough_to_be_split(rng, set_threads):
+    set_threads(7)
+    for function, args, kwargs in _calls(rng, "float32", 2**19):
+        assert kf.explain(function, *args, **kwargs).plan.schedule.threads > 3
 
 
 @pytest.mark.parametrize("reduce", ["prod", "mean", "amax", "logsumexp"])
