@@ -246,11 +246,12 @@ def _plan_stream(form: Form, request: Request, threads: int, strategy: str, reas
 def _tile_width(form: Form, strategy: str, slot_bytes: int) -> int:
     """At least a cache line of columns; with keys of their own, at most one block of them."""
     if strategy == "direct":
-        return BLOCK if is_elementwise(form) else form.width
+        return BLOCK // 2 if is_elementwise(form) else form.width
     if strategy == "hash":  # a map of a few blocks stays in the first cache
         return min(max(4 * BLOCK // form.entries, 1), BLOCK // 2) if is_elementwise(form) else 64
-    fitting = power_of_two(CACHED_TABLE_BYTES // (form.size * slot_bytes) + 1) // 2
-    return min(max(fitting, 16), BLOCK)
+    # Memory delivers short pieces of many rows so slowly that up to 128 columns are worth a farther cache.
+    near, far = (budget // (form.size * slot_bytes) for budget in (CACHED_TABLE_BYTES, FAR_CACHE_BYTES // 4))
+    return min(power_of_two(max(near, min(far, 128), 16) + 1) // 2, BLOCK)
 
 
 def _owners(form: Form, strategy: str, wanted: int, slot_bytes: int) -> int:

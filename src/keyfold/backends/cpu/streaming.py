@@ -48,7 +48,9 @@ class Stream:
             if form.width == 1 and not folding.hashes:
                 output.along_keys()
             finisher = output.finisher(folding, split.tile_width if form.width > 1 else None, folding.hashes)
-        if groups and not fused:
+        if groups and fused:
+            stage = compiled(scalars.add_groups, folding).address
+        elif groups:
             staging = stream.Staging(folding.elementwise, folding.filters, folding.hashes, folding.direct)
             stage = compiled(stream.stage, staging).address
         readers = readers_of(spec, folding.elementwise)

@@ -6,7 +6,7 @@ strides to suit.
 """
 
 from keyfold.backends.cpu.codegen.jit import inline
-from keyfold.backends.cpu.codegen.primitives import integer_reader, pick, prefetch, rarely, within
+from keyfold.backends.cpu.codegen.primitives import call, integer_reader, pick, prefetch, rarely, within
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Job, Tile
 from keyfold.backends.cpu.kernels.keys import key_of, slice_bounds
 from keyfold.backends.cpu.kernels.states import (
@@ -43,11 +43,20 @@ def reduce_scalars(job: Job, task: int, worker: int) -> int:
         if folding.spreads and right - left == BLOCK:
             voters = _key(job, line, left), _key(job, line, left + BLOCK // 2), _key(job, line, right - 1)
             follow_hot_key(job, tile, *voters)
-        # Twice, so that the usual loop is compiled without the test for a hot key.
-        if folding.spreads and tile.hot != NO_KEY:
-            limit = _add_line(job, tile, line, entry, left, right, limit, True)
-        else:
-            limit = _add_line(job, tile, line, entry, left, right, limit, False)
+        tile.first, column = entry, left
+        place = tile.table, tile.batch, entry, tile.column, tile.hot, tile.owned + 1
+        while column < right:
+            column = call(job.stage, job, tile, line, column, right, limit)
+            # What is left of that group: a value that needs a closer look, or the end of the line.
+            stop_of_group = min(left + (column - left | SPARE_ROWS - 1) + 1, right)
+            while column < stop_of_group:
+                key = _key(job, line, column)
+                if key >= 0:
+                    limit = max(limit, key + 1)
+                    _add(job, place, key, column, column - left & SPARE_ROWS - 1, folding.spreads)
+                elif key == BAD:
+                    job.status.bad = 1
+                column += 1
         if job.status.bad:
             return 0
     if folding.replicates:
@@ -66,19 +75,29 @@ def _key(job: Job, line: int, column: int) -> int:
     return key_of(job.reader, _read(job, line, column), job.variant.wraps, job.variant.ignores)
 
 
+def add_groups(job: Job, tile: Tile, line: int, column: int, right: int, limit: int) -> int:
+    """Add whole groups of a line while the values are below `limit`, and return the first column not added.
+
+    It is a kernel of its own so that its loop has the registers to itself.
+    """
+    # Twice, so that the usual loop is compiled without the test for a hot key.
+    if job.variant.spreads and tile.hot != NO_KEY:
+        return _add_groups(job, tile, line, column, right, limit, True)
+    return _add_groups(job, tile, line, column, right, limit, False)
+
+
 @inline
-def _add_line(
-    job: Job, tile: Tile, line: int, entry: int, left: int, right: int, limit: int, is_hot: bool
-) -> int:
+def _add_groups(job: Job, tile: Tile, line: int, group: int, right: int, limit: int, is_hot: bool) -> int:
     folding = job.variant
+    entry, rows = tile.first, job.split.rows_ahead
     src = job.src.address + tile.batch * job.src.batch + entry * job.src.entry
-    src_ahead, index_ahead = src + STREAM_AHEAD * folding.src_bytes, line + STREAM_AHEAD * folding.index_bytes
-    if folding.elementwise:
-        rows = job.split.rows_ahead
-        src_ahead, index_ahead = src + rows * job.src.entry, line + rows * job.reader.values.entry
+    src_ahead = src + (rows * job.src.entry if folding.elementwise else STREAM_AHEAD * folding.src_bytes)
+    index_ahead = line + (
+        rows * job.reader.values.entry if folding.elementwise else STREAM_AHEAD * folding.index_bytes
+    )
     base_ahead = job.base.address + (tile.batch + folding.direct) * job.base.batch
-    place = tile.table, tile.batch, entry, left, tile.hot if is_hot else NO_KEY, tile.owned + 1
-    for group in range(left, right, SPARE_ROWS):
+    place = tile.table, tile.batch, entry, tile.column, tile.hot, tile.owned + 1
+    while group <= right - SPARE_ROWS:
         # A late index makes the processor guess, often wrongly, that an addition needs no earlier one.
         prefetch(index_ahead + group * folding.index_bytes)
         if folding.src_bytes:
@@ -88,23 +107,13 @@ def _add_line(
         # The processor overlaps so short a loop's misses by itself, unless they are few and go to memory.
         if folding.looks_ahead and (folding.direct or is_hot):
             _prefetch_slots(job, tile, line, group, right if folding.elementwise else job.entries)
-        done = 0
-        if group + SPARE_ROWS <= right:
-            for turn in range(SPARE_ROWS):
-                key = _read(job, line, group + turn)
-                if rarely(not within(key, limit)):
-                    break
-                _add(job, place, key, group + turn, turn, is_hot)
-                done += 1
-        if rarely(done < SPARE_ROWS):
-            for turn in range(done, min(SPARE_ROWS, right - group)):
-                key = _key(job, line, group + turn)
-                if key >= 0:
-                    limit = max(limit, key + 1)
-                    _add(job, place, key, group + turn, turn, is_hot)
-                elif key == BAD:
-                    job.status.bad = 1
-    return limit
+        for turn in range(SPARE_ROWS):
+            key = _read(job, line, group + turn)
+            if rarely(not within(key, limit)):
+                return group + turn
+            _add(job, place, key, group + turn, turn, is_hot)
+        group += SPARE_ROWS
+    return group
 
 
 @inline
