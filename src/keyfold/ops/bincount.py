@@ -58,7 +58,7 @@ def bincount(
         entries = len(weights)
     inputs = []
     for number, value in enumerate(values):
-        name, size = f"input[{number}]" if joint else "input", sizes and sizes[number]
+        name, size = f"input[{number}]" if joint else "input", sizes[number] if sizes else None
         inputs.append(read_index(lib, value, name, like, size, invalid, ignore_index, entries, "biu"))
     first = inputs[0]
     for other in inputs[1:]:
