@@ -60,11 +60,10 @@ class _Helpers:
     """The threads of one process. Each serves jobs while they keep coming, and then sleeps."""
 
     def __init__(self, process: int) -> None:
-        give_way = (
-            ctypes.windll.kernel32.SwitchToThread
-            if sys.platform == "win32"
-            else ctypes.CDLL(None).sched_yield
-        )
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = ctypes.CDLL(None).sched_yield
         self._team = pack(
             team.Team(compiled(tasks.work).address, ctypes.cast(give_way, ctypes.c_void_p).value or 0)
         )
