@@ -45,8 +45,10 @@ class RunReduction:
         strips = ceil_div(form.width, schedule.lanes)
         strip, wider_strips = divmod(form.width, strips)
         lanes, cover = _vectors_for(strip, strip + bool(wider_strips), spec.request)
+        # The processor's own prefetcher keeps up with short rows in order, at no cost for each.
+        looks_ahead = bool(order or spec.gather) or abs(form.src.entry) > 32
         self._terms = terms_folding(spec, lanes, lanes, counter)._replace(
-            order=Access(order) if order else None, cover=cover
+            order=Access(order) if order else None, cover=cover, looks_ahead=looks_ahead
         )
         tables = tables_of(self._terms, form.batch * form.width, form.width)
         tile_strips = ceil_div(schedule.tile_width, schedule.lanes)

@@ -94,7 +94,7 @@ class Folding(NamedTuple):
     filters: bool = False  # threads own ranges of keys
     hashes: bool = False
     direct: bool = False
-    looks_ahead: bool = False  # slots are prefetched
+    looks_ahead: bool = False  # slots, or the rows of runs, are prefetched
     revisits: bool = False  # the outputs of one row after another are prefetched, all of them
     replicates: bool = False  # every key has SPARE_ROWS slots, which its terms take in turn
     keys: Access | None = None  # of the index, for a kernel that reads it itself, with the next two

@@ -101,7 +101,8 @@ def _edge(job: Job, strip: int) -> int:
 def _chunk(job: Job, batch: int, start: int, stop: int, column: int, right: int) -> Any:
     state = short_identity(job)
     for position in range(start, stop):
-        _prefetch_term(job, batch, position, column, right)
+        if job.variant.looks_ahead:
+            _prefetch_term(job, batch, position, column, right)
         entry = _entry(job, position)
         row = _row(job, position if job.variant.gather_is_sorted else entry)
         state = add_term(job, batch, entry, row, column, right - column, state)
