@@ -84,6 +84,8 @@ def main(name):
         recipes.append(recipe)
 
     backend.run = record
+    # CPU tensors always wait, which would leave the kernels that assert uncompiled.
+    backend._waits = lambda lib, like, *indices: any(each and each.invalid == "raise" for each in indices)
     for case, call in CASES.items():
         recipes.clear()
         with backends.force("triton"), chip.force_chip(facts):

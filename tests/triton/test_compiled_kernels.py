@@ -23,6 +23,7 @@ def _report(target):
     sources = Path(keyfold.backends.triton.__file__).parent.glob("*.py")
     kernels = {name for path in sources for name in re.findall(r"@kernel\ndef (\w+)", path.read_text())}
     assert {entry["kernel"] for entry in report} == kernels
+    assert any(entry["asserts"] for entry in report)
     return report
 
 
@@ -45,7 +46,9 @@ def test_nvidia():
 
 def test_amd():
     report = _report("gfx942")
-    assert not _with(report, r"atomic.*(_b?f\d+|_f(add|min|max)|cmpswap)"), "a floating-point atomic"
+    assert not _with(report, r"atomic.*(_b?f\d+|_f(add|min|max))"), "a floating-point atomic"
+    # A compare-and-swap could emulate one. AMD's runtime uses it to send an assertion's message to the host.
+    assert not _with([entry for entry in report if not entry["asserts"]], "cmpswap")
     assert _with(report, "atomic_add")
     assert _with(report, "load_dwordx4") >= {"sorted rows", "bfloat16 rows", "messages"}
     assert not [entry for entry in report if entry["spilled"] or entry["tables"]]

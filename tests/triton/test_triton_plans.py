@@ -69,6 +69,13 @@ def test_large_calls(name, strategy, launches):
     assert (chosen.strategy, steps(chosen)) == (strategy, launches)
 
 
+@pytest.mark.parametrize("bins", [512, 1000, 4096])
+def test_tables_fit_a_card_with_little_shared_memory(bins):
+    small = replace(H100, table_bytes=38 * 1024)
+    launches = plan(kf.bincount, index(2**20), length=bins, chip=small).recipe.steps
+    assert 0 < max(getattr(step, "shared_bytes", 0) for step in launches) <= 39 * 1024
+
+
 def test_small_calls_are_one_launch():
     assert steps(CALLS["counts"](4096)) == ["tally_lanes"]
     assert steps(plan(kf.index_add, data(2708, 64), 0, index(10556), data(10556, 64))) == ["tally_lanes"]

@@ -143,7 +143,8 @@ def _compiled(step: Launch, device: int | None, aligned: bool) -> Runner:
         if step.shared_bytes:
             reserve_shared(binary, step.shared_bytes)
         binary._init_handles()
-        _binaries[key] = binary
+        # Of two threads that get here, both must use the one that stays: a dropped binary unloads its code.
+        binary = _binaries.setdefault(key, binary)
     start, function, metadata, programs = binary.run, binary.function, binary.packed_metadata, step.programs
     current_stream = triton.runtime.driver.active.get_current_stream
     bind = _binder(step.args)

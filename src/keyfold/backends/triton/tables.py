@@ -52,7 +52,7 @@ def _record_common(recipe: Recipe, chip: Chip, job: Job, rule: Rule, tally: Tall
     table, resources = common, {}
     if private:
         size = job.outputs * tally.cell_bytes
-        copies = min(_power_below(_COPIES_BYTES // size), 32)
+        copies = min(_power_below(min(_COPIES_BYTES, chip.table_bytes) // size), 32)
         resident = chip.cores * (2 if 2 * size * copies < chip.table_bytes else 1)
         # A program should have about as many terms as it has words to clear and flush, or more.
         units = min(units, resident, ceil_div(job.terms, size // 8 + 1))
