@@ -107,6 +107,17 @@ def test_groups_and_segments(npu, rng):
     reference.check(npu.run(kf.aggregate, src, npu.run(kf.segments, offsets)), expected)
 
 
+def test_gather_is_checked_only_for_entries_in_a_group(npu, rng):
+    src, gather, offsets = draw(rng, (9, 37)), rng.integers(0, 9, 50), np.array([2, 9, 45])
+    expected = reference.aggregate(src, reference.index_of_segments(offsets, 50), gather=gather)
+    groups = npu.run(kf.segments, offsets)
+    gather[0] = 2**40
+    reference.check(npu.run(kf.aggregate, src, groups, gather=gather), expected)
+    gather[5] = 9
+    with pytest.raises(IndexError, match=r"gather\[5\]"):
+        npu.run(kf.aggregate, src, groups, gather=gather)
+
+
 @pytest.mark.parametrize(("reduce", "width"), [("logsumexp", 40), ("amax", 5)])
 def test_fused_messages(npu, rng, reduce, width):
     src, weights = draw(rng, (20, width)), draw(rng, 300)

@@ -1,6 +1,6 @@
 """Chooses a strategy for a job on a chip, and writes down its launches. Nothing here needs a device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -37,7 +37,7 @@ def plan_scatter(job: Job, chip: Chip, forced: str | None = None) -> Plan:
     """The plan of a `Scatter` or a `Histogram`."""
     recipe, rule = Recipe(chip.most_programs), rule_for(job, chip)
     tally = tally_for(job, rule) if chip.has_atomics and chip.has_float64 else None
-    strategy, reason = _settled(job) or _choose(job, chip, tally, forced)
+    strategy, reason = settled(job) or _choose(job, chip, tally, forced)
     if tally and strategy in _TABLES:
         _TABLES[strategy](recipe, chip, job, rule_for(job, chip, counts=True), tally)
         return Plan(strategy, (reason, f"terms are kept as integers: {tally.encoding}"), recipe)
@@ -45,7 +45,7 @@ def plan_scatter(job: Job, chip: Chip, forced: str | None = None) -> Plan:
     return Plan(strategy, (reason,), recipe)
 
 
-def _settled(job: Job) -> tuple[str, str] | None:
+def settled(job: Job) -> tuple[str, str] | None:
     """The strategy and its reason, where the problem leaves no choice."""
     if not job.outputs or not job.entries:
         return "empty", "there is nothing to combine"
@@ -95,7 +95,12 @@ def _choose(job: Job, chip: Chip, tally: Tally | None, forced: str | None) -> tu
         ),
         "sort": (True, True, "the keys are sorted in their narrowest type, and each run is folded once"),
     }
-    if forced in options and options[forced][0]:
+    return first_choice(options, forced)
+
+
+def first_choice(options: Mapping[str, tuple[object, object, str]], forced: str | None) -> tuple[str, str]:
+    """Each option tells whether it is valid, whether it is expected to win, and why."""
+    if forced and forced in options and options[forced][0]:
         return forced, "it was forced"
     return next((name, reason) for name, (valid, wins, reason) in options.items() if valid and wins)
 

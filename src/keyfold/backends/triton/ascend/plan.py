@@ -20,8 +20,6 @@ from keyfold.backends.triton.sort import SortedKeys, given_runs, is_sparse
 from keyfold.backends.triton.views import ceil_div, view
 from keyfold.dtypes import INT64
 
-STRATEGIES = ("direct", "single", "private", "sort")
-
 _NOMINAL_WINDOW = 4096  # bins
 _MOST_WINDOWS = 256  # each reads the whole index, so beyond a few for each core a sort does less work
 
@@ -82,7 +80,7 @@ def plan_scatter(job: Job, chip: Ascend, forced: str | None = None) -> Plan:
 def _settled(job: Job) -> tuple[str, str] | None:
     if job.gather and not job.gather.rules.size:
         return "empty", "there is no row to gather"
-    return portable._settled(job)
+    return portable.settled(job)
 
 
 def _choose(job: Job, forced: str | None) -> tuple[str, str]:
@@ -113,9 +111,7 @@ def _choose(job: Job, forced: str | None) -> tuple[str, str]:
         ),
         "sort": (True, True, "the keys are sorted, and each run is folded once"),
     }
-    if forced in options and options[forced][0]:
-        return forced, "it was forced"
-    return next((name, reason) for name, (valid, wins, reason) in options.items() if valid and wins)
+    return portable.first_choice(options, forced)
 
 
 def _record_empty(recipe: Schedule, chip: Ascend, job: Job) -> None:
