@@ -57,7 +57,7 @@ def _scatter_into(lib: Library, backend: Backend, problem: Scatter, out: Array, 
     form = fold(
         lib,
         problem.dim,
-        _entries(index, problem.dim),
+        index.entries(problem.dim),
         layout,
         lib.layout(problem.src),
         _index_layout(lib, index),
@@ -76,7 +76,7 @@ def _scatter_into(lib: Library, backend: Backend, problem: Scatter, out: Array, 
     if (
         problem.in_place
         and index.invalid != "skip"
-        and _is_elementwise(index)
+        and index.is_elementwise
         and lib.may_wait(out, index.invalid)
     ):
         # A later slice must not find a bad index after an earlier one has written.
@@ -108,7 +108,7 @@ def _snapshot(lib: Library, array: Array) -> Array:
 
 def _take(lib: Library, backend: Backend, problem: Take) -> Array:
     src, dim = problem.src, problem.dim
-    shape = (*src.shape[:dim], _entries(problem.index, dim), *src.shape[dim + 1 :])
+    shape = (*src.shape[:dim], problem.index.entries(dim), *src.shape[dim + 1 :])
     out = lib.empty(src, shape, lib.dtype_of(src))
     _take_into(lib, backend, problem, out)
     return out
@@ -124,7 +124,7 @@ def _take_into(lib: Library, backend: Backend, problem: Take, out: Array) -> Non
 
 
 def _dots(lib: Library, backend: Backend, problem: Dots) -> Array:
-    out = lib.empty(problem.left, (_entries(problem.index, 0), problem.left.shape[1]), problem.dtype)
+    out = lib.empty(problem.left, (problem.index.entries(), problem.left.shape[1]), problem.dtype)
     backend.dots(lib, problem, out)
     return out
 
@@ -166,17 +166,6 @@ _STEPS: dict[type, Callable[[Library, Backend, Any], Any]] = {
     Ravel: lambda lib, backend, problem: backend.ravel(lib, problem),
     Group: lambda lib, backend, problem: backend.group(lib, problem.index),
 }
-
-
-def _is_elementwise(index: Index) -> bool:
-    return not isinstance(index.values, Groups) and index.values.ndim > 1
-
-
-def _entries(index: Index, dim: int) -> int:
-    if isinstance(index.values, Groups):
-        return index.shape[0]
-    shape = index.values.shape
-    return shape[dim] if len(shape) > 1 else shape[0]
 
 
 def _index_layout(lib: Library, index: Index) -> Layout | None:

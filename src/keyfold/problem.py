@@ -38,6 +38,17 @@ class Index:
         values = self.values
         return entry_keys(values, self.shape[0]) if isinstance(values, Groups) else values
 
+    @property
+    def is_elementwise(self) -> bool:
+        return not isinstance(self.values, Groups) and self.values.ndim > 1
+
+    def entries(self, dim: int = 0) -> int:
+        """The length of the index along `dim` of its problem."""
+        if isinstance(self.values, Groups):
+            return self.shape[0]
+        shape = self.values.shape
+        return shape[dim] if len(shape) > 1 else shape[0]
+
 
 @dataclass(slots=True)
 class Fresh:

@@ -62,7 +62,7 @@ def _one_by_one(op: Callable[..., Any], batch: Batch, arguments: tuple[Any, ...]
 
 def _index(batch: Batch, index: Index, dim: int, src: Tensor) -> Index | None:
     """The index for the lanes of the batched `src`, or None if no single index can serve them all."""
-    if index not in batch and not steps.is_elementwise(index):
+    if index not in batch and not index.is_elementwise:
         return index
     if isinstance(index.values, Groups) or index.ascends:
         return None

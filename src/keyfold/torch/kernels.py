@@ -66,14 +66,14 @@ def fake(name: str, *arguments: Any) -> Any:
         return None if problem.in_place else _fake_scatter(problem)
     if isinstance(problem, Take):
         src, dim = problem.src, problem.dim
-        return src.new_empty(replace_axis(src.shape, dim, steps.entries(index, dim)))
+        return src.new_empty(replace_axis(src.shape, dim, index.entries(dim)))
     if isinstance(problem, Histogram):
         batch = [length for axis, length in enumerate(like.shape) if axis not in problem.dims]
         bins = [_unknown_length(like)] if problem.grows else [each.size for each in problem.inputs]
         return tensors.empty(like, (*batch, *bins), problem.dtype)
     if isinstance(problem, Extent):
         return like.new_empty((_unknown_length(like), 0))
-    count = steps.entries(index, 0)
+    count = index.entries()
     if isinstance(problem, Dots):
         return tensors.empty(like, (count, problem.left.shape[1]), problem.dtype)
     if isinstance(problem, Ravel):

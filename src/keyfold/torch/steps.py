@@ -51,23 +51,19 @@ def grouped(index: Index) -> Index:
     """A 1-D index sorted once, for the several passes that will use it."""
     if isinstance(index.values, Groups):
         return index
-    return Index(run(Group(index)), index.size, index.name, (entries(index, 0),), "skip")
+    return Index(run(Group(index)), index.size, index.name, (index.entries(),), "skip")
 
 
 def each_entry(index: Index) -> Index:
     """The index that sends entry j of the 1-D `index` to row j."""
-    count = entries(index, 0)
+    count = index.entries()
     offsets = torch.arange(count + 1, device=held_array(index).device)
     return Index(Groups(offsets), count, "entries", (count,), "skip")
 
 
-def is_elementwise(index: Index) -> bool:
-    return isinstance(index.values, Tensor) and index.values.ndim > 1
-
-
 def by_rows(index: Index, dim: int) -> Index:
     """An index that only repeats across the lanes, as the 1-D index that it is."""
-    if not is_elementwise(index):
+    if not index.is_elementwise:
         return index
     values = index.array
     lanes = [axis for axis in range(values.ndim) if axis != dim]
@@ -75,12 +71,6 @@ def by_rows(index: Index, dim: int) -> Index:
         return index
     values = values[replace_axis((0,) * values.ndim, dim, slice(None))]  # type: ignore[arg-type]
     return replace(index, values=values, shape=values.shape)
-
-
-def entries(index: Index, dim: int) -> int:
-    if isinstance(index.values, Groups):
-        return index.shape[0]
-    return index.values.shape[dim if is_elementwise(index) else 0]
 
 
 def along(array: Tensor, dim: int, rank: int) -> Tensor:
@@ -91,7 +81,7 @@ def along(array: Tensor, dim: int, rank: int) -> Tensor:
 def ones_beside(index: Index, dim: int, length: int, dtype: torch.dtype) -> tuple[Tensor, int]:
     """`length` ones for each lane that `index` tells apart, and the axis along which they lie."""
     one = torch.ones((), dtype=dtype, device=held_array(index).device)
-    if is_elementwise(index):
+    if index.is_elementwise:
         return one.expand(replace_axis(index.array.shape, dim, length)), dim
     return one.expand(length), 0
 

@@ -56,7 +56,7 @@ def _by_blocks(function: Callable[..., Any], join: Callable[..., Any], problem: 
     """`function(problem, *arrays)`, on as few blocks of the lanes as keep the terms within bounds."""
     if problem.gather is None:  # the terms are no more than the source
         return function(problem, *arrays)
-    dim, count = problem.dim, steps.entries(problem.index, 0)
+    dim, count = problem.dim, problem.index.entries()
     room = max(problem.src.numel() + math.prod(problem.target.shape), BLOCK_TERMS)
     problem = replace(problem, index=steps.grouped(problem.index), gather=steps.grouped(problem.gather))
 

@@ -39,7 +39,7 @@ def segment_coo(
 ) -> tuple[Tensor, Tensor]:
     src, dim, keys = _read(src, index, _shared.last_axis(index, "index", read_src(src)), out, size)
     how = _shared.read_reduce(reduce, _shared.SEGMENT_REDUCTIONS, src)
-    if steps.is_elementwise(keys):
+    if keys.is_elementwise:
         _shared.require(index[..., 1:] >= index[..., :-1], "index must be sorted along its last axis")
     else:
         keys.ascends = True
@@ -58,7 +58,7 @@ def gather_coo(src: Tensor, index: Tensor, out: Tensor | None) -> Tensor:
 
 def softmax(src: Tensor, index: Tensor, dim: int, size: int | None, log: bool) -> Tensor:
     src, dim, keys = _read(_floating(src), index, dim, None, size)
-    if not steps.is_elementwise(keys):
+    if not keys.is_elementwise:
         return softmax_by_rows(src, keys.values, size=keys.size, dim=dim, log=log)
     wide = steps.widen(src)
     shifted = wide - _take(fresh(wide.detach(), dim, keys, "amax")[0], dim, keys)
@@ -110,7 +110,7 @@ def _read(
     keys = _line_up(given, dim, src.shape)
     if size is None:
         keys.size = with_default_size(
-            tensors, flattened(given if steps.is_elementwise(keys) else keys), index
+            tensors, flattened(given if keys.is_elementwise else keys), index
         ).size
     return src, dim, keys
 
