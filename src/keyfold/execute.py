@@ -69,6 +69,8 @@ def _scatter_into(lib: Library, backend: Backend, problem: Scatter, out: Array, 
         if form.out_overlaps_itself:
             raise ValueError("the target overlaps itself, as an expanded array does; copy it first")
         if _reads_target(lib, problem, form):
+            if gather and form.entries < form.rows:
+                problem = _with_rows_taken(lib, backend, problem, gather)
             inputs = _map_arrays(replace(problem, target=None), lambda array: _snapshot(lib, array))
             return _scatter_into(lib, backend, replace(inputs, target=out), out, arg)
     if form.spare_axis is None:
@@ -100,6 +102,16 @@ def _reads_target(lib: Library, problem: Scatter, form: Form) -> bool:
         if operand and low - operand.high < lib.address(array) < high - operand.low:
             return True
     return False
+
+
+def _with_rows_taken(lib: Library, backend: Backend, problem: Scatter, gather: Index) -> Scatter:
+    """The problem on only the rows that it gathers, since the whole source may be as large as the target."""
+    rows, keys = (
+        _take(lib, backend, Take(problem.src, problem.dim, gather)),
+        backend.ravel(lib, Ravel((gather,))),
+    )
+    places = lib.xp.where(keys < 0, -1, lib.arange(keys, len(keys)))
+    return replace(problem, src=rows, gather=Index(places, len(keys), gather.name, gather.shape, "skip"))
 
 
 def _snapshot(lib: Library, array: Array) -> Array:

@@ -117,6 +117,8 @@ def _merge_lanes(shape: Shape, dim: int, strides: list[Shape]) -> list[list[int]
     """Lists of axes, innermost first, that every array can walk as one."""
     lanes: list[list[int]] = []
     axes = [axis for axis, length in enumerate(shape) if axis != dim and length != 1]
+    if any(shape[axis] == 0 for axis in axes):  # there is nothing to walk
+        return [axes]
     for axis in sorted(axes, key=lambda axis: abs(strides[0][axis])):
         if lanes and all(each[axis] == each[lanes[-1][-1]] * shape[lanes[-1][-1]] for each in strides):
             lanes[-1].append(axis)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ import torch
 import keyfold as kf
 import reference
 from comparison import BFLOAT16
-from keyfold import backends
+from keyfold import backends, problem
 from keyfold.backends.cpu import plan, scatter
 from keyfold.backends.cpu.codegen.machine import IS_X86
+from keyfold.backends.cpu.launch import Launch
 from support import NUMPY, draw, draw_index
 
 HALVES = [np.dtype("float16"), BFLOAT16]
@@ -156,3 +158,53 @@ def test_subnormal_numbers_survive_a_thread_that_flushes_them():
         torch.set_flush_denormal(False)
     assert result.view(np.uint32) == expected
     assert not flushed.any()  # the caller's mode was put back
+
+
+@pytest.mark.parametrize(("size", "width"), [(1, 1), (1000, 1), (1, 32)])
+def test_partial_products_do_not_overflow(size, width):
+    def product(terms, old=1):
+        src = np.repeat(np.float32(terms)[:, None], width, 1)
+        return kf.index_reduce(np.full((size, width), old, "f4"), 0, np.zeros(len(src), int), src, "prod")[
+            0, 0
+        ]
+
+    assert product(np.tile([2, 0.5], 40_000)) == 1  # every eighth term alone leaves float64's range
+    assert product([0] + [10] * 79_999) == 0
+    assert product([10] * 80_000, old=0) == 0
+    assert product([10] * 80_000) == np.inf
+
+
+def test_products_at_the_ends_of_float64():
+    terms = np.array([[2.0**-1074, 2.0**1023, 2.0**-600, -0.0], [2.0**1023, 1.5, 2.0**-474, 3]])
+    with backends.force("cpu", "table"):
+        reference.check(kf.aggregate(terms, [0, 0], "prod")[0], terms[0] * terms[1])
+
+
+def test_a_fill_is_cached_by_its_bits():
+    def filled(fill):
+        return kf.aggregate(np.ones(1, complex), [0], size=2, fill=fill)[1]
+
+    assert [np.signbit(filled(complex(2, zero)).imag) for zero in (0.0, -0.0)] == [False, True]
+    filled(float("nan"))
+    misses = scatter._routes.cache_info().misses
+    assert np.isnan(filled(float("nan"))) and scatter._routes.cache_info().misses == misses
+
+
+def test_keys_made_on_demand_outlive_the_kernel(monkeypatch):
+    """Another thread may replace the keys that segments have cached at any moment."""
+    made, run = [], Launch.__call__
+
+    def uncached(groups, entries):
+        keys = np.arange(entries) // 2
+        made.append(weakref.ref(keys))
+        return keys
+
+    def checked(launch, job):
+        assert made and all(keys() is not None for keys in made)
+        return run(launch, job)
+
+    monkeypatch.setattr(problem, "entry_keys", uncached)
+    monkeypatch.setattr(Launch, "__call__", checked)
+    pairs = kf.segments([0, 2, 4])
+    with backends.force("cpu", "table"):
+        assert kf.aggregate(np.array([1.0, 10.0]), pairs, gather=pairs).tolist() == [2, 20]

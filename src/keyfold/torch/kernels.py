@@ -22,7 +22,7 @@ from keyfold.problem import (
     held_array,
     indices_of,
 )
-from keyfold.torch import schemas, steps, termwise
+from keyfold.torch import schemas, termwise
 
 
 def real(name: str, *arguments: Any) -> Any:

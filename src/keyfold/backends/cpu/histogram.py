@@ -97,7 +97,7 @@ class _Counter:
         # The planner asks only whether the index differs between rows, which it does if any input does.
         index = max((operand for operand, _ in indices), key=lambda operand: abs(operand.batch))
         form = Form(batch, entries, 1, bins, entries, out, src, index, None, None, None, None, False)
-        if weights is not None:
+        if weights is not None or dtype.kind == "c":
             term = term_type("sum", dtype, src.dtype)
         else:  # narrow counters halve a table; wide ones can be the output itself
             term = UINT32 if DIRECT_RATIO * bins <= entries < 1 << 32 and forced != "direct" else INT64

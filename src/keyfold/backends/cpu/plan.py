@@ -281,11 +281,11 @@ def short_state_bytes(request: Request) -> int:
 def _plan_runs(form: Form, request: Request, threads: int, reason: str) -> Plan:
     threads = threads_for(_moved_bytes(form), threads)
     several_planes = request.omits_nan or request.with_position or request.reduce == "logsumexp"
-    floors = request.reduce == "mean" and not request.term.inexact
+    several_planes |= request.reduce == ("prod" if request.term.inexact else "mean")
     lanes = lanes_for(
         form,
         form.width,
-        16 if several_planes or floors else min(REGISTER_BYTES // short_state_bytes(request), 128),
+        16 if several_planes else min(REGISTER_BYTES // short_state_bytes(request), 128),
     )
     # Heads of one row are read together; batches that lie apart are not.
     batches = form.batch if abs(form.src.batch) <= abs(form.src.entry) else 1

@@ -1,6 +1,7 @@
 """Solves a `Scatter`: finds the plan, and takes the route that the index allows."""
 
 import functools
+import pickle
 import weakref
 from typing import Any
 
@@ -32,8 +33,7 @@ def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) 
         lib,
         form,
         (problem.reduce, problem.include_self, problem.in_place, problem.omit_nan, problem.return_arg),
-        fill,
-        fill == 0 and str(fill),  # 0 and -0.0 would be the same key
+        fill is not None and pickle.dumps(fill),  # as a number, -0.0 would equal 0, and NaN nothing
         rules_of(index),
         index.ascends if form.index else _describe(lib, index.values),
         gather and rules_of(gather),
@@ -51,7 +51,9 @@ def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) 
         lib.address(target) if fill is None else routes.fill_address,
         0 if arg is None else lib.address(arg),
     )
-    rows = lib.address(gather.array) if gather else 0
+    # The keys of segments are made on demand, and only a name here is sure to keep them alive.
+    sources = gather.array if gather else None
+    rows = lib.address(sources) if gather else 0
 
     if routes.knows_runs and (not gather or routes.gather_is_whole([rows])):
         found = routes.scan(lib.address(index.values)) if index.ascends else _runs_of(lib, index.values)
@@ -61,7 +63,8 @@ def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) 
             return routes.by_known_runs(found, rows, arrays)
     if index.ascends:
         _check_ascends(lib, index)
-    indices = [lib.address(index.array), rows] if gather else [lib.address(index.array)]
+    keys = index.array
+    indices = [lib.address(keys), rows] if gather else [lib.address(keys)]
     if routes.plan.strategy == "runs":
         routes.by_sorting(routes.sort(indices), rows, arrays)
     else:
@@ -108,8 +111,7 @@ class _Routes:
         lib: Library,
         form: Form,
         options: tuple[str, bool, bool, bool, bool],
-        fill: complex | None,
-        fill_text: Any,
+        pickled_fill: Any,
         rules: Any,
         known: Any,
         gather_rules: Any,
@@ -120,7 +122,8 @@ class _Routes:
         reduce, includes_self, in_place, omits_nan, with_position = options
         reduce = on_type(reduce, form.out.dtype)
         term = term_type(reduce, form.out.dtype, form.src.dtype, form.weights and form.weights.dtype)
-        if fill is not None:
+        if pickled_fill:
+            fill = pickle.loads(pickled_fill)
             self._fill = lib.full(lib.xp.empty(0, device="cpu"), (), fill, form.out.dtype)
             self.fill_address = lib.address(self._fill)
             includes_self = fill_is_identity(reduce, fill) and not with_position and reduce != "logsumexp"

@@ -78,8 +78,8 @@ def swap_float_mode(builder: Any, given: Any, mode: Any) -> Any:
         cgutils.alloca_once(builder, _INT),
         cgutils.alloca_once_value(builder, builder.trunc(mode, _INT)),
     )
-    call_llvm(builder, "x86.sse.stmxcsr", ir.VoidType(), old)
-    call_llvm(builder, "x86.sse.ldmxcsr", ir.VoidType(), new)
+    for instruction, place in (("stmxcsr", old), ("ldmxcsr", new)):
+        call_llvm(builder, f"x86.sse.{instruction}", ir.VoidType(), builder.bitcast(place, cgutils.voidptr_t))
     return builder.zext(builder.load(old), WORD)
 
 

@@ -82,19 +82,52 @@ class FlooredMean(Combiner):
 
 
 class Product(Combiner):
-    rounds = True
-
     def __init__(self, dtype: DType) -> None:
         super().__init__(dtype)
         self.identity[0] = 1
 
     def merge(self, a: State, b: State) -> State:
-        product = multiply(a, b)
-        if len(a) == 2:  # 1 + 0j times an infinity would make a NaN
+        return multiply(a, b)
+
+
+class ScaledProduct(Product):
+    """A floating product with its exponent in a plane of its own.
+
+    Partial products are taken in another order than the terms', where they could overflow or meet a zero as
+    an infinity although the plain product would not.
+    """
+
+    rounds = True
+
+    def __init__(self, dtype: DType) -> None:
+        super().__init__(dtype)
+        self.planes, self.identity = [*self.planes, INT64], [*self.identity, 0]
+
+    def lift(self, term: Number, position: Vector) -> State:
+        return self._scaled(converted(term, self.dtype), position.alike(0))
+
+    def merge(self, a: State, b: State) -> State:
+        product = multiply(a[:-1], b[:-1])
+        if len(product) == 2:  # 1 + 0j times an infinity would make a NaN
             for one, other in ((a, b), (b, a)):
                 is_one = one[0].equals(1) & one[1].bits().equals(0)
-                product = [is_one.choose(*pair) for pair in zip(other, product, strict=True)]
-        return product
+                product = [is_one.choose(*pair) for pair in zip(other[:-1], product, strict=True)]
+        return self._scaled(product, a[-1] + b[-1])
+
+    def finish(self, state: State, count: Vector) -> Number:
+        exponent = state[-1].apply("smax", -3000).apply("smin", 3000)
+        third = exponent * 21845 >> 16  # each of three factors is then finite and not zero
+        return [part * _two_to(third) * _two_to(third) * _two_to(exponent - third * 2) for part in state[:-1]]
+
+    @staticmethod
+    def _scaled(number: Number, exponent: Vector) -> State:
+        first, last = ((part.bits() >> 52 & 0x7FF) - 1023 for part in (number[0], number[-1]))
+        shift = first.apply("smax", last).apply("smax", -1022).apply("smin", 1022)
+        return [*(part * _two_to(shift * -1) for part in number), exponent + shift]
+
+
+def _two_to(exponent: Vector) -> Vector:
+    return (exponent + 1023 << 52).view(FLOAT64)
 
 
 class Extreme(Combiner):
@@ -183,7 +216,7 @@ def combiner_for(reduce: str, dtype: DType, with_position: bool) -> Combiner:
     """The combiner whose states are of the precision of `dtype`."""
     if reduce in ("amin", "amax"):
         return (FirstExtreme if with_position else Extreme)(dtype, greatest=reduce == "amax")
-    mean = Mean if dtype.inexact else FlooredMean
-    return {"sum": Sum, "prod": Product, "mean": mean, "logsumexp": LogSumExp, "replace": Combiner}[reduce](
+    mean, prod = (Mean, ScaledProduct) if dtype.inexact else (FlooredMean, Product)
+    return {"sum": Sum, "prod": prod, "mean": mean, "logsumexp": LogSumExp, "replace": Combiner}[reduce](
         dtype
     )

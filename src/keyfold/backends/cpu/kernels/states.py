@@ -101,7 +101,7 @@ class Emitter:
     def term(self, batch: Vector, entry: Vector, row: Vector, column: Vector, active: Vector) -> State:
         folding = self.folding
         if folding.src is None:
-            term = [self.constant(1, folding.term)]
+            term = converted([self.constant(1, folding.term.real)], folding.term)
         else:
             term = converted(self.read("src", batch, row, column, active), folding.term)
         if folding.weights is not None:
@@ -133,7 +133,7 @@ class Emitter:
             untouched = count.equals(0)
         else:  # no term, or none that changes anything
             same = [x.bits().equals(y.bits()) for x, y in zip(state, self.identity(), strict=True)]
-            untouched = same[0] & same[-1]
+            untouched = functools.reduce(Vector.__and__, same)
         old = converted(load(self.builder, folding.base, self.span("base", base, active)), folding.out.dtype)
         if folding.includes_self:
             own = combiner.lift(converted(old, folding.term), self.constant(-1, INT64))
