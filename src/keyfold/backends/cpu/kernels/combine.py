@@ -82,6 +82,8 @@ class FlooredMean(Combiner):
 
 
 class Product(Combiner):
+    rounds = True
+
     def __init__(self, dtype: DType) -> None:
         super().__init__(dtype)
         self.identity[0] = 1
@@ -96,8 +98,6 @@ class ScaledProduct(Product):
     Partial products are taken in another order than the terms', where they could overflow or meet a zero as
     an infinity although the plain product would not.
     """
-
-    rounds = True
 
     def __init__(self, dtype: DType) -> None:
         super().__init__(dtype)
@@ -212,11 +212,12 @@ def _exp_of_minus(x: Vector) -> Vector:
     return in_range.choose((series.bits() - (rounded.bits() << 52)).view(FLOAT64), 0)
 
 
-def combiner_for(reduce: str, dtype: DType, with_position: bool) -> Combiner:
-    """The combiner whose states are of the precision of `dtype`."""
+def combiner_for(reduce: str, dtype: DType, with_position: bool, one_by_one: bool) -> Combiner:
+    """The combiner whose states are of the precision of `dtype`. `one_by_one`, it makes no partial results."""
     if reduce in ("amin", "amax"):
         return (FirstExtreme if with_position else Extreme)(dtype, greatest=reduce == "amax")
-    mean, prod = (Mean, ScaledProduct) if dtype.inexact else (FlooredMean, Product)
+    mean = Mean if dtype.inexact else FlooredMean
+    prod = ScaledProduct if dtype.kind == "c" or (dtype.inexact and not one_by_one) else Product
     return {"sum": Sum, "prod": prod, "mean": mean, "logsumexp": LogSumExp, "replace": Combiner}[reduce](
         dtype
     )

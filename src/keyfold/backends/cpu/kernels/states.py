@@ -29,7 +29,7 @@ def _combiner(folding: Folding, short: bool) -> Combiner:
     """A short state takes at most FLOAT32_TERMS terms, so a sum can stay in the terms' own type."""
     stays = short and REDUCTIONS[folding.reduce].merge == "sum"
     dtype = folding.term if stays else accumulator_type(folding.reduce, folding.term)
-    return combiner_for(folding.reduce, dtype, folding.with_position)
+    return combiner_for(folding.reduce, dtype, folding.with_position, folding.direct)
 
 
 @functools.cache
