@@ -61,7 +61,7 @@ class RunReduction:
             tile_width=tile_strips,
             batches=schedule.batches,
         )
-        lookahead = min(max(LOOKAHEAD_BYTES // (strip * form.src.dtype.itemsize), 16), 64)
+        lookahead = min(max(LOOKAHEAD_BYTES // (form.width * form.src.dtype.itemsize), 8), 64)
         self._template = output.template(
             (),
             split=split,

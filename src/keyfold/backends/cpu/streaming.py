@@ -113,7 +113,7 @@ def _is_plain(spec: Spec) -> bool:
     """Whether `reduce_scalars` can do it: single numbers, by one index whose values in range are all keys."""
     (_, rules), *others = spec.indices
     ignores_a_key = rules.ignore is not None and 0 <= rules.ignore < rules.size
-    is_scalar = spec.form.width == 1 or is_elementwise(spec.form)
+    is_scalar = spec.form.width == 1 or (is_elementwise(spec.form) and spec.form.width >= SPARE_ROWS)
     return is_scalar and not (others or spec.gather or ignores_a_key or spec.request.with_position)
 
 

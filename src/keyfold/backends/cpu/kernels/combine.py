@@ -104,7 +104,8 @@ class ScaledProduct(Product):
         self.planes, self.identity = [*self.planes, INT64], [*self.identity, 0]
 
     def lift(self, term: Number, position: Vector) -> State:
-        return self._scaled(converted(term, self.dtype), position.alike(0))
+        number, exponent = converted(term, self.dtype), position.alike(0)
+        return self._scaled(number, exponent) if term[0].dtype is FLOAT64 else [*number, exponent]
 
     def merge(self, a: State, b: State) -> State:
         product = multiply(a[:-1], b[:-1])
