@@ -214,7 +214,7 @@ def _exp_of_minus(x: Vector) -> Vector:
 
 
 def combiner_for(reduce: str, dtype: DType, with_position: bool, one_by_one: bool) -> Combiner:
-    """The combiner whose states are of the precision of `dtype`. `one_by_one`, it makes no partial results."""
+    """The combiner for states of the precision of `dtype`. `one_by_one`, it makes no partial results."""
     if reduce in ("amin", "amax"):
         return (FirstExtreme if with_position else Extreme)(dtype, greatest=reduce == "amax")
     mean = Mean if dtype.inexact else FlooredMean
