@@ -21,10 +21,10 @@ TINY = Settings(scale=0.0005)
 
 
 @pytest.fixture
-def session():
+def setup():
     machine = Machine("cpu")
     machine.cache_bytes = 1  # one copy of the inputs
-    return measure.Session(machine, Inputs(TINY), measure.Pace(1e-9, 1, 1, 0))
+    return measure.Setup(machine, Inputs(TINY), measure.Pace(1e-9, 1, 1, 0))
 
 
 def test_index_patterns():
@@ -78,7 +78,7 @@ def test_a_sampled_check_includes_the_most_crowded_output(rng):
         "Sweep: (dim 1, rows x8x8|out of place, rows x64)",
     ],
 )
-def test_all_contenders_compute_the_same(title, session, monkeypatch):
+def test_all_contenders_compute_the_same(title, setup, monkeypatch):
     """Without the peers that compile, which would take minutes."""
     everyone = measure.contenders
     monkeypatch.setattr(
@@ -89,13 +89,13 @@ def test_all_contenders_compute_the_same(title, session, monkeypatch):
     cases = registry.select(TINY, re.compile(title))
     assert cases
     for case in cases:
-        result = measure.compare(case.workload, session)
+        result = measure.compare(case.workload, setup)
         assert [each for each in result.timings if each.verdict not in ("ok", "other work")] == [], case.title
         assert result.ratio() > 0
 
 
-def test_prepared_peers_add_to_few_touched_rows(session):
-    result = measure.compare(Rows(20, (128,), 500, route="pos"), session)
+def test_prepared_peers_add_to_few_touched_rows(setup):
+    result = measure.compare(Rows(20, (128,), 500, route="pos"), setup)
     assert {each.verdict for each in result.timings} == {"ok"}
 
 
@@ -109,7 +109,7 @@ def test_devices_have_their_own_peers():
     assert names("cpu") & modes == {"torch.bincount"}
 
 
-def test_rounds(session, monkeypatch):
+def test_rounds(setup, monkeypatch):
     """Slow peers are dropped, wrong ones are timed, failures are reported, and inputs rotate."""
     clock, seen = [0.0], []
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
@@ -138,8 +138,8 @@ def test_rounds(session, monkeypatch):
     }
     entered = [workload.Contender(name, "numpy", bind) for name, bind in peers.items()]
     monkeypatch.setitem(workload._PEERS, Counts, entered)
-    session.machine.cache_bytes = 2000 / TINY.scale
-    result = measure.compare(Scripted(100, 25), replace(session, pace=measure.Pace(0.01, 4, 4, 0)))
+    setup.machine.cache_bytes = 2000 / TINY.scale
+    result = measure.compare(Scripted(100, 25), replace(setup, pace=measure.Pace(0.01, 4, 4, 0)))
 
     assert {each.name: (each.verdict, each.rounds) for each in result.timings} == {
         "numpy": ("ok", 4),
@@ -153,14 +153,14 @@ def test_rounds(session, monkeypatch):
     assert len(set(seen)) == 4
 
 
-def test_extra_memory_is_far_below_an_array_of_messages(session):
+def test_extra_memory_is_far_below_an_array_of_messages(setup):
     rows = Rows(2**16, (128,), 2**10)
-    extra = resources.extra_memory(rows, session).figures[0]
+    extra = resources.extra_memory(rows, setup).figures[0]
     assert extra.value < rows.entries * 128
 
 
-def test_start_up_counts_what_is_compiled(session, monkeypatch):
+def test_start_up_counts_what_is_compiled(setup, monkeypatch):
     monkeypatch.setattr(resources, "_WARM_STARTS", 1)
-    figures = {each.label: each.value for each in resources.start_up("kf.bincount(index)", session).figures}
+    figures = {each.label: each.value for each in resources.start_up("kf.bincount(index)", setup).figures}
     assert figures["kernels compiled"] > 0
     assert figures["more for another length"] == 0

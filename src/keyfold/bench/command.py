@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     except ValueError as error:
         sys.exit(f"keyfold bench: {error}")
     pace = measure.QUICK if args.quick else measure.FULL
-    session = measure.Session(machine, Inputs(settings), pace)
+    setup = measure.Setup(machine, Inputs(settings), pace)
     probe = min(1, 8 * scale)  # only a toy run reads too little to leave the cache
     bandwidth = machine.bandwidth(probe)
 
@@ -73,10 +73,10 @@ def run(args: argparse.Namespace) -> int:
         for done, case in enumerate(cases):
             progress.update(task, description=case.title, completed=done, refresh=True)
             if not case.family.headline and case.family is not cases[done - 1].family:
-                session.inputs.clear()
-            results.append(case.measure(session))
+                setup.inputs.clear()
+            results.append(case.measure(setup))
 
-    session.inputs.clear()
+    setup.inputs.clear()
     bandwidth = max(bandwidth, machine.bandwidth(probe))  # twice, in case the machine was busy once
     for result in results:
         result.floor = result.moved_bytes and result.moved_bytes / bandwidth

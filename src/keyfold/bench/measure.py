@@ -36,7 +36,7 @@ QUICK = Pace(0.003, 3, 3, 0)
 
 
 @dataclass
-class Session:
+class Setup:
     """What the cases of a run share."""
 
     machine: Machine
@@ -60,8 +60,8 @@ class _Runner:
 class _Copies:
     """The copies of a workload's operands, in any library. What they share stays shared."""
 
-    def __init__(self, workload: Workload, session: Session, rotate: bool) -> None:
-        self._machine, inputs = session.machine, session.inputs
+    def __init__(self, workload: Workload, setup: Setup, rotate: bool) -> None:
+        self._machine, inputs = setup.machine, setup.inputs
         self._converted: dict[tuple[str, int, tuple], Any] = {}
         inputs.copy = 0
         self._drawn = [workload.draw(inputs)]
@@ -93,12 +93,12 @@ class _Copies:
         return self._converted[key]
 
 
-def compare(workload: Workload, session: Session, with_peers: bool = True) -> Result:
+def compare(workload: Workload, setup: Setup, with_peers: bool = True) -> Result:
     result = Result(workload=repr(workload))
-    machine = session.machine
+    machine = setup.machine
     if machine.device == "cuda":
         machine.module("torch").compiler.reset()  # past its limit of recompilations it would run eagerly
-    copies = _Copies(workload, session, rotate=True)
+    copies = _Copies(workload, setup, rotate=True)
     result.moved_bytes = copies.moved_bytes
     expected = workload.expected(copies.first("numpy"))
     runners = []
@@ -112,7 +112,7 @@ def compare(workload: Workload, session: Session, with_peers: bool = True) -> Re
         _attempt(_check, runner, workload, copies, expected, machine)
         if runner.calls or runner.timing.error:
             runners.append(runner)
-    _time_in_turns([runner for runner in runners if runner.calls], workload, session, len(copies))
+    _time_in_turns([runner for runner in runners if runner.calls], workload, setup, len(copies))
     for runner in runners:
         if runner.calls:
             timing = runner.timing
@@ -124,9 +124,9 @@ def compare(workload: Workload, session: Session, with_peers: bool = True) -> Re
     return result
 
 
-def bound_keyfold(workload: Workload, session: Session, library: str) -> Call:
+def bound_keyfold(workload: Workload, setup: Setup, library: str) -> Call:
     """keyfold's call on one copy of the inputs."""
-    call = workload.keyfold(_Copies(workload, session, rotate=False).first(library))
+    call = workload.keyfold(_Copies(workload, setup, rotate=False).first(library))
     assert call is not None
     return call
 
@@ -162,8 +162,8 @@ def _check(
     runner.calls = [(first, call), *((a, contender.bind(workload, a) or call) for a in operands)]
 
 
-def _time_in_turns(runners: list[_Runner], workload: Workload, session: Session, copies: int) -> None:
-    pace = session.pace
+def _time_in_turns(runners: list[_Runner], workload: Workload, setup: Setup, copies: int) -> None:
+    pace = setup.pace
     rotation = itertools.cycle(range(copies))  # one for all, so that nobody finds another's inputs in cache
 
     def is_slow(runner: _Runner) -> bool:
@@ -184,7 +184,7 @@ def _time_in_turns(runners: list[_Runner], workload: Workload, session: Session,
             if number >= pace.least_rounds and time.perf_counter() > deadline:
                 break
             for runner in active if number % 2 else reversed(active):
-                _attempt(_take_turn, runner, workload, session, rotation)
+                _attempt(_take_turn, runner, workload, setup, rotation)
             active = [
                 runner
                 for runner in active
@@ -201,11 +201,11 @@ def _is_far_behind(runner: _Runner, runners: list[_Runner]) -> bool:
     return runner.seconds > max(_LONG_CALL, 10 * max(ours, default=0))
 
 
-def _take_turn(runner: _Runner, workload: Workload, session: Session, rotation: Iterator[int]) -> None:
+def _take_turn(runner: _Runner, workload: Workload, setup: Setup, rotation: Iterator[int]) -> None:
     """Notes the median time of a call, with and without the wait for the device."""
-    clock, synchronize = time.perf_counter, session.machine.synchronize
+    clock, synchronize = time.perf_counter, setup.machine.synchronize
     totals, hosts = [], []
-    end, stop = 0.0, clock() + session.pace.turn
+    end, stop = 0.0, clock() + setup.pace.turn
     while end < stop:
         operands, call = runner.calls[next(rotation)]
         workload.before_call(operands)

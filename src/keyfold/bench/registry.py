@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from keyfold.bench import resources
-from keyfold.bench.measure import Session, compare
+from keyfold.bench.measure import Setup, compare
 from keyfold.bench.results import Result
 from keyfold.bench.settings import Settings
 from keyfold.bench.sweep import power, sweep
@@ -31,7 +31,7 @@ _QUICK_CASES = 2
 class Family:
     name: str
     cases: Callable[[Settings], Cases]
-    measure: Callable[[Any, Session], Result] = compare
+    measure: Callable[[Any, Setup], Result] = compare
     headline: bool = False
     quick: bool = False  # `--quick` samples it, as it does the headline's
     default: bool = True  # without this, it runs only if the filter names it
@@ -47,12 +47,12 @@ class Case:
     def title(self) -> str:
         return f"{self.family.name}: {self.name}"
 
-    def measure(self, session: Session) -> Result:
+    def measure(self, setup: Setup) -> Result:
         needs = [*getattr(self.workload, "needs", ())]
         if getattr(self.workload, "dtype", None) == "bfloat16":
             needs.append("ml_dtypes")
         missing = [name for name in needs if not is_installed(name)]
-        result = Result(missing=missing) if missing else self.family.measure(self.workload, session)
+        result = Result(missing=missing) if missing else self.family.measure(self.workload, setup)
         return replace(result, family=self.family.name, case=self.name)
 
 

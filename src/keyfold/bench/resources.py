@@ -16,7 +16,7 @@ import numpy as np
 
 from keyfold.bench.inputs import Inputs
 from keyfold.bench.machine import Machine
-from keyfold.bench.measure import QUICK, Session, bound_keyfold, compare
+from keyfold.bench.measure import QUICK, Setup, bound_keyfold, compare
 from keyfold.bench.results import Figure, Result
 from keyfold.bench.settings import Settings
 
@@ -45,14 +45,14 @@ print(json.dumps([imported - start, time.perf_counter() - imported]))
 """
 
 
-def start_up(call: str, session: Session) -> Result:
+def start_up(call: str, setup: Setup) -> Result:
     """Times `call`, on `index`, `src` and `out`, in new processes that share a new compile cache."""
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"NUMBA_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
-        environment["OMP_NUM_THREADS"] = str(session.machine.threads)
+        environment["OMP_NUM_THREADS"] = str(setup.machine.threads)
 
         def start(entries: int) -> list[float]:
-            command = [sys.executable, "-c", _START_UP, session.machine.device, str(entries), call]
+            command = [sys.executable, "-c", _START_UP, setup.machine.device, str(entries), call]
             return json.loads(
                 subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
             )
@@ -72,11 +72,11 @@ def start_up(call: str, session: Session) -> Result:
     return Result(workload=call, figures=figures)
 
 
-def growth(workload: Any, session: Session) -> Result:
+def growth(workload: Any, setup: Setup) -> Result:
     """keyfold on ten times the workload's entries, beside its time on the workload itself."""
-    before = compare(workload, session, with_peers=False)
+    before = compare(workload, setup, with_peers=False)
     after = compare(
-        dataclasses.replace(workload, entries=_GROWTH * workload.entries), session, with_peers=False
+        dataclasses.replace(workload, entries=_GROWTH * workload.entries), setup, with_peers=False
     )
     small, large = before.seconds(), after.seconds()
     if small and large:
@@ -84,11 +84,11 @@ def growth(workload: Any, session: Session) -> Result:
     return before if before.faults else after
 
 
-def extra_memory(workload: Any, session: Session) -> Result:
+def extra_memory(workload: Any, setup: Setup) -> Result:
     """The peak beyond inputs and result, in a new process, where no workspace is left from earlier calls."""
-    settings, machine = session.inputs.settings, session.machine
-    bound_keyfold(workload, session, _library(settings))()  # so that the new process need not compile
-    session.inputs.clear()
+    settings, machine = setup.inputs.settings, setup.machine
+    bound_keyfold(workload, setup, _library(settings))()  # so that the new process need not compile
+    setup.inputs.clear()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         extra = pool.submit(_peak_bytes, workload, settings, machine.threads).result()
     figures = [Figure("extra memory", extra, "B")]
@@ -105,7 +105,7 @@ def _peak_bytes(workload: Any, settings: Settings, threads: int) -> int:
     import keyfold
 
     machine = Machine(settings.device, threads)
-    call = bound_keyfold(workload, Session(machine, Inputs(settings), QUICK), _library(settings))
+    call = bound_keyfold(workload, Setup(machine, Inputs(settings), QUICK), _library(settings))
     if not settings.on_host:
         memory = getattr(machine.module("torch"), settings.device)
         before = memory.memory_allocated()

@@ -109,9 +109,7 @@ def _read(
     given = read_index(tensors, index, "index", src, size, "raise")
     keys = _line_up(given, dim, src.shape)
     if size is None:
-        keys.size = with_default_size(
-            tensors, flattened(given if keys.is_elementwise else keys), index
-        ).size
+        keys.size = with_default_size(tensors, flattened(given if keys.is_elementwise else keys), index).size
     return src, dim, keys
 
 
