@@ -9,7 +9,7 @@ A state is a tuple of tensors. It ends with the number of its terms if `Rule.cou
 | halves | the sums of the low and of the high 32 bits, so that an integer mean never overflows |
 | greatest | an integer that ascends with the term (descends, for amin), and with `ranks` its position |
 | last | the position and the value |
-| logsumexp | the greatest term, and the sum of the exponentials divided by its own |
+| logsumexp | the greatest term, and the sum of the others' exponentials divided by its own |
 """
 
 import math
@@ -186,7 +186,7 @@ def lift(term, position, live, RULE: tl.constexpr):
         if RULE.term == tl.uint64:
             state = (state[0], state[1] & 0xFFFFFFFF)
     elif RULE.kind == "logsumexp":
-        state = (x, tl.full(x.shape, 1, x.dtype))
+        state = (x, tl.full(x.shape, 0, x.dtype))
     else:
         state = (x.to(RULE.types[0]),)
         if RULE.paired:
@@ -207,8 +207,10 @@ def merge(x, y, RULE: tl.constexpr):
         for part in tl.static_range(2 + RULE.paired):
             state += (tl.where(x[0] > y[0], x[part], y[part]),)
     elif RULE.kind == "logsumexp":
-        peak = tl.where(x[0] > y[0], x[0], y[0])
-        state = (peak, x[1] * _share(x[0], peak) + y[1] * _share(y[0], peak))
+        leads = x[0] > y[0]
+        peak = tl.where(leads, x[0], y[0])
+        lesser = (tl.where(leads, y[1], x[1]) + 1) * _share(tl.where(leads, y[0], x[0]), peak)
+        state = (peak, tl.where(leads, x[1], y[1]) + lesser)
     elif RULE.kind == "prod":
         state = multiply((x[0], x[1]), (y[0], y[1])) if RULE.paired else (x[0] * y[0],)
     else:
@@ -305,7 +307,9 @@ def _result(state, terms, RULE: tl.constexpr):
     elif RULE.kind == "halves":
         value = (_floored_mean(state[0], state[1], terms),)
     elif RULE.kind == "logsumexp":
-        value = (state[0] + tl.log(state[1]),)
+        whole = state[1] + 1  # log1p: the quotient undoes its rounding
+        kept = tl.where(whole == 1, 1, whole - 1)
+        value = (state[0] + tl.where(whole == 1, state[1], tl.log(whole) * (state[1] / kept)),)
     else:
         value = (_finished_part(state[0], terms, RULE),)
         if RULE.paired:

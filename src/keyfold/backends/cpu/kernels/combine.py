@@ -179,7 +179,7 @@ class FirstExtreme(Extreme):
 
 
 class LogSumExp(Combiner):
-    """The greatest term, and the sum of exp(term - greatest)."""
+    """The greatest term, and the sum of the others' exp(term - greatest), which a 1 would swamp."""
 
     rounds = True
 
@@ -188,20 +188,22 @@ class LogSumExp(Combiner):
 
     def lift(self, term: Number, position: Vector) -> State:
         value = convert(term[0], FLOAT64)
-        return [value, value.is_nan().choose(value, 1)]
+        return [value, value.is_nan().choose(value, 0)]
 
     def merge(self, a: State, b: State) -> State:
         rises = b[0] > a[0]
         scale = _exp_of_minus((a[0] - b[0]).apply("fabs"))
-        return [rises.choose(b[0], a[0]), rises.choose(b[1], a[1]) + rises.choose(a[1], b[1]) * scale]
+        lesser = (rises.choose(a[1], b[1]) + 1) * scale
+        return [rises.choose(b[0], a[0]), rises.choose(b[1], a[1]) + lesser]
 
     def finish(self, state: State, count: Vector) -> Number:
-        return [state[0] + state[1].apply("log")]
+        others, whole = state[1], state[1] + 1  # log1p: the quotient undoes the rounding of `whole`
+        return [state[0] + whole.equals(1).choose(others, whole.apply("log") * (others / (whole - 1)))]
 
 
 def _exp_of_minus(x: Vector) -> Vector:
     """exp(-x) for x >= 0, and 0 for NaN. LLVM's own `exp` would call the C library lane by lane."""
-    in_range = x < 700
+    in_range = x < 746
     x = in_range.choose(x, 0)
     rounded = x * (1 / math.log(2)) + 2.0**52  # the number of halvings, in the low bits
     halvings = rounded - 2.0**52
@@ -210,7 +212,8 @@ def _exp_of_minus(x: Vector) -> Vector:
     series = x.alike(1 / math.factorial(13))
     for power in range(12, -1, -1):
         series = series * rest + 1 / math.factorial(power)
-    return in_range.choose((series.bits() - (rounded.bits() << 52)).view(FLOAT64), 0)
+    lifted = (series.bits() - (rounded.bits() - 64 << 52)).view(FLOAT64)  # so that it is not subnormal yet
+    return in_range.choose(lifted * 2.0**-64, 0)
 
 
 def combiner_for(reduce: str, dtype: DType, with_position: bool, one_by_one: bool) -> Combiner:

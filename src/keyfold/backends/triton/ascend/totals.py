@@ -113,10 +113,14 @@ def add(total, state, RULE: tl.constexpr):
     else:
         if RULE.kind == "logsumexp":
             # Each change of scale rounds the sum so far. Changing it only for a leap keeps them few.
-            scale = tl.where(state[0] > total[0] + 1, state[0], total[0])
+            leaps = state[0] > total[0] + 1
+            scale = tl.where(leaps, state[0], total[0])
             old = tl.exp(tl.where(total[0] == scale, 0, total[0] - scale))
             new = tl.exp(tl.where(state[0] == scale, 0, state[0] - scale))
-            value, carry = _compensated(total[1] * old, total[PARTS] * old, state[1] * new)
+            # The term that gives the scale stays out of the sum.
+            earlier = tl.where(leaps, (total[1] + 1) * old, total[1])
+            later = tl.where(leaps, state[1], (state[1] + 1) * new)
+            value, carry = _compensated(earlier, total[PARTS] * old, later)
             values, carries = (scale, value), (carry,)
         else:
             values, carries = (), ()
