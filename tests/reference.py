@@ -36,16 +36,15 @@ def _first_winners(reduce, size, slots, terms):
         number = ~np.isnan(terms)
         ranks = number & ~np.signbit(terms), np.where(number, terms, 0), number
     else:
-        ranks = (~terms if reduce == "amax" else terms,)
+        order = np.unique(terms, return_inverse=True)[1]
+        ranks = (-order if reduce == "amax" else order,)
     order = np.lexsort((*ranks, slots))
     return order[np.searchsorted(slots[order], np.arange(size))]
 
 
 def _reduce_integers(reduce, size, slots, terms, counts):
     if reduce == "mean":
-        return (_fold(np.add, 0, size, slots, terms.astype(object)) // counts.astype(object)).astype(
-            terms.dtype
-        )
+        return _fold(np.add, 0, size, slots, terms.astype(object)) // counts.astype(object)
     return (
         _fold(np.add, 0, size, slots, terms) if reduce == "sum" else _fold(np.multiply, 1, size, slots, terms)
     )
@@ -82,7 +81,9 @@ def combine(old, slots, terms, reduce, include_self, weights=None, omit_nan=Fals
     """
     dtype, inexact = old.dtype, is_inexact(old.dtype)
     value, copies = old.flatten(), terms
-    convert = widen if inexact else lambda array: array.astype(dtype)
+    # Python's integers are compared and averaged whole. A sum or a product may as well wrap at once.
+    whole = dtype.kind != "b" and reduce in ("amin", "amax", "mean")
+    convert = widen if inexact else lambda array: array.astype(object if whole else dtype)
     terms = convert(terms) if weights is None else convert(terms) * convert(weights)
     terms = terms.astype(np.clongdouble) if dtype.kind == "c" else terms
     kept = (slots >= 0) & ~(omit_nan & (terms != terms))
@@ -99,7 +100,7 @@ def combine(old, slots, terms, reduce, include_self, weights=None, omit_nan=Fals
         result = terms[winners]
         slack = (
             np.zeros(size)
-            if weights is None
+            if weights is None or not inexact
             else np.abs(result) * (2.0**-23, 2 * ROUNDING64)[_is_double(dtype)]
         )
     elif inexact:
@@ -107,6 +108,8 @@ def combine(old, slots, terms, reduce, include_self, weights=None, omit_nan=Fals
         slack = np.maximum(slack, np.finfo(np.longdouble).tiny)  # the sign of a computed zero is free
     else:
         result = _reduce_integers(reduce, size, slots, terms, counts)
+    if whole and not inexact:
+        result = (result % 2**64).astype(np.uint64).astype(dtype)
     value[touched] = rounded(result, dtype) if inexact else result
     expected = Expected(value.reshape(old.shape))
     if inexact:
@@ -187,44 +190,66 @@ def _has_tensor(*values):
     return any(isinstance(value, torch.Tensor) for value in values)
 
 
-def scatter_reduce(input, dim, index, src, reduce, *, include_self=True, invalid=None):
+def scatter_reduce(input, dim, index, src, reduce, *, include_self=True, ignore_index=None, invalid=None):
     old = host(input)
     shape = old.shape or (1,)
-    keys, src = np.atleast_1d(_keys(index, shape[dim])), _data(src, old.dtype)
+    keys, src = np.atleast_1d(_keys(index, shape[dim], ignore_index)), _data(src, old.dtype)
     if not keys.size:
         return Expected(old.copy())
     src = src[tuple(map(slice, keys.shape))] if src.ndim else np.broadcast_to(src, keys.shape)
     return combine(old, _slots(shape, dim, keys), src.ravel(), reduce, include_self)
 
 
-def scatter(input, dim, index, src, *, invalid=None):
-    return scatter_reduce(input, dim, index, src, "replace")
+def scatter(input, dim, index, src, **options):
+    return scatter_reduce(input, dim, index, src, "replace", **options)
 
 
-def scatter_add(input, dim, index, src, *, invalid=None):
-    return scatter_reduce(input, dim, index, src, "sum")
+def scatter_add(input, dim, index, src, **options):
+    return scatter_reduce(input, dim, index, src, "sum", **options)
 
 
-def index_reduce(input, dim, index, source, reduce, *, include_self=True, invalid=None, alpha=1):
+def index_reduce(
+    input, dim, index, source, reduce, *, include_self=True, ignore_index=None, invalid=None, alpha=1
+):
     old = host(input)
-    keys = _keys(index, (old.shape or (1,))[dim]).ravel()
+    keys = _keys(index, (old.shape or (1,))[dim], ignore_index).ravel()
     weights = None if alpha == 1 else np.array(alpha, None if is_inexact(old.dtype) else old.dtype)
     return _rows(old, dim, keys, _data(source, old.dtype), reduce, include_self, weights)
 
 
-def index_add(input, dim, index, source, *, alpha=1, invalid=None):
-    return index_reduce(input, dim, index, source, "sum", alpha=alpha)
+def index_add(input, dim, index, source, **options):
+    return index_reduce(input, dim, index, source, "sum", **options)
 
 
-def scatter_add_with_sorted(input, value, sorted_index, pos=None, *, invalid=None):
+def scatter_add_with_sorted(input, value, sorted_index, pos=None, *, ignore_index=None, invalid=None):
     old = host(input)
-    keys, value = _keys(sorted_index, len(old)), _data(value, old.dtype)
+    keys, value = _keys(sorted_index, len(old), ignore_index), _data(value, old.dtype)
     if value.shape == keys.shape + old.shape[1:]:
         value = value.reshape(keys.size, *old.shape[1:])
     keys = keys.ravel()
     if pos is not None and value.ndim:
         keys, value = _gathered(value, 0, keys, pos)
     return _rows(old, 0, keys, value, "sum", True)
+
+
+def _default_type(reduce, src, weights, tensors):
+    real = np.dtype(np.float32 if tensors else np.float64)
+    term = src
+    if isinstance(weights, np.ndarray | torch.Tensor):
+        pair = [src, host(weights).dtype]
+        if is_inexact(pair[0]) != is_inexact(pair[1]):
+            pair = [each if is_inexact(each) or np.can_cast(each, real) else real for each in pair]
+        if BFLOAT16 in pair and not all(each == BFLOAT16 or each.itemsize == 1 for each in pair):
+            pair = [np.float32 if each == BFLOAT16 else each for each in pair]
+        term = np.result_type(*pair)
+    elif weights is not None and not is_inexact(src) and np.size(weights):
+        kind = np.asarray(weights).dtype.kind
+        term = real if kind == "f" else src if kind == "b" or src == np.uint64 else np.dtype(np.int64)
+    if is_inexact(term) or (reduce in ("amin", "amax") and (weights is None or term.kind == "b")):
+        return term
+    if reduce in ("mean", "logsumexp"):
+        return real
+    return np.int64 if tensors and term != np.uint64 else np.zeros(1, term).sum().dtype
 
 
 def aggregate(
@@ -243,14 +268,15 @@ def aggregate(
     return_arg=False,
     invalid=None,
 ):
-    default_float = np.float32 if _has_tensor(src, index) else np.float64
+    tensors = _has_tensor(src, index)
     size = _extent(index, ignore_index) if size is None else size
     keys, src = _keys(index, size, ignore_index), host(src)
     src = src if src.ndim else np.broadcast_to(src, keys.shape)
     if dtype is None:
-        dtype = default_float if reduce in ("mean", "logsumexp") and not is_inexact(src.dtype) else src.dtype
+        dtype = _default_type(reduce, src.dtype, weights, tensors)
     if fill is None:
-        fill = {"prod": 1, "logsumexp": -np.inf}.get(reduce, 0)
+        no_value = np.nan if nan == "omit" and is_inexact(_result_type(dtype)) else 0
+        fill = {"sum": 0, "prod": 1, "logsumexp": -np.inf}.get(reduce, no_value)
     old = np.full(_with_length(src.shape, dim, size), fill, _result_type(dtype))
     if gather is not None:
         keys, src = _gathered(src, dim, keys, gather)
@@ -270,13 +296,14 @@ def take(input, index, *, dim=0, ignore_index=None, invalid=None):
 
 
 @np.errstate(all="ignore")
-def softmax(src, index, *, size=None, dim=0, log=False, invalid=None):
+def softmax(src, index, *, size=None, dim=0, log=False, ignore_index=None, invalid=None):
     dtype, src = host(src).dtype, np.moveaxis(widen(host(src)), dim, 0)
-    keys = _keys(index, _extent(index) if size is None else size)
+    keys = _keys(index, _extent(index, ignore_index) if size is None else size, ignore_index)
     logs, slack = np.full_like(src, -np.inf), np.zeros_like(src)
     for key in np.unique(keys[keys >= 0]):
         shifted = src[keys == key] - src[keys == key].max(0)
-        logs[keys == key] = shifted - np.log(np.exp(shifted).sum(0))
+        masked = np.isneginf(src[keys == key]).all(0)
+        logs[keys == key] = np.where(masked, -np.inf, shifted - np.log(np.exp(shifted).sum(0)))
         double = (len(shifted) + 16 + 4 * np.abs(logs[keys == key])) * ROUNDING64
         slack[keys == key] = double if _is_double(dtype) else 2 * TOLERANCE + np.abs(shifted) * 2.0**-22
     slack[~np.isfinite(logs)] = 0
@@ -290,12 +317,22 @@ def softmax(src, index, *, size=None, dim=0, log=False, invalid=None):
     return Expected(rounded(wide, dtype), wide, slack)
 
 
-def at(array, indices, values, reduce="sum", *, invalid=None):
+def at(array, indices, values, reduce="sum", *, ignore_index=None, invalid=None):
     """The array after the call. NumPy's own indexing finds the slots, so no index may be out of range."""
     old = host(array)
     items = indices if isinstance(indices, tuple) else (indices,)
     items = tuple(host(item) if isinstance(item, torch.Tensor) else item for item in items)
-    slots = np.asarray(np.arange(old.size).reshape(old.shape)[items])
+    places = np.arange(old.size).reshape(old.shape)
+    if ignore_index is not None:  # an ignored value names one more place at the end of its axis
+        places = np.pad(places, (0, 1), constant_values=-1)
+        items = (*items, *[slice(None)] * (old.ndim - len(items)))
+        items = tuple(
+            np.s_[: old.shape[axis]]
+            if isinstance(item, slice)
+            else np.where(np.equal(item, ignore_index), -1, np.mod(item, old.shape[axis]).astype(np.int64))
+            for axis, item in enumerate(items)
+        )
+    slots = np.asarray(places[items])
     return combine(
         old, slots.ravel(), np.broadcast_to(_data(values, old.dtype), slots.shape).ravel(), reduce, True
     )

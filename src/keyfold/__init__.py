@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from keyfold.backends.cpu.threads import get_num_threads, set_num_threads
 from keyfold.groups import Groups
-from keyfold.ops.aggregate import aggregate, softmax, take
+from keyfold.ops.aggregate import aggregate, take
 from keyfold.ops.at import at
 from keyfold.ops.bincount import bincount
 from keyfold.ops.elements import (
@@ -25,9 +25,12 @@ from keyfold.ops.rows import (
     scatter_add_with_sorted,
     scatter_add_with_sorted_,
 )
+from keyfold.ops.softmax import softmax
 
 if TYPE_CHECKING:
     from keyfold.torch.acceleration import Acceleration
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Explanation",

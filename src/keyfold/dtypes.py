@@ -64,6 +64,14 @@ def is_lossless(source: DType, target: DType) -> bool:
     return keeps_kind(source, target) and source.digits <= target.digits
 
 
+def common_type(first: DType, second: DType) -> DType | None:
+    """The narrowest type that holds the values of both, if there is one."""
+    for dtype in (first, second, INT16, INT32, INT64, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128):
+        if is_lossless(first, dtype) and is_lossless(second, dtype):
+            return dtype
+    return None
+
+
 def position_type(limit: int) -> DType:
     """The type in which keyfold stores keys and positions up to `limit`."""
     return INT32 if limit < 1 << 31 else INT64

@@ -201,7 +201,7 @@ def _map_arrays(value: Any, function: Callable[[Array], Array], groups: bool = F
     if type(value) is tuple:
         return tuple(_map_arrays(item, function, groups) for item in value)
     if isinstance(value, Groups) and groups:
-        return Groups(*_map_arrays(value.__reduce__()[1], function))
+        return Groups.trusted(*_map_arrays(value._parts(), function))
     if isinstance(value, Problem | Index) and is_dataclass(value):
         return type(value)(
             *(_map_arrays(getattr(value, each.name), function, groups) for each in fields(value))

@@ -57,7 +57,7 @@ def _range_error(problem: Problem, index: Index, values: np.ndarray, checked: np
 def _order_error(index: Index, values: np.ndarray) -> Exception | None:
     if not index.ascends:
         return None
-    kept = np.flatnonzero((values >= 0) & (values < index.size))
+    kept = np.flatnonzero(index.keeps(values))
     falls = np.zeros(values.shape, bool)
     falls[kept[1:]] = values[kept[1:]] < values[kept[:-1]]
     found = _first(index, values, falls)

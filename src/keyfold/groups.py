@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from keyfold.arrays import Array, Library, library
-from keyfold.dtypes import INT64
+from keyfold.arrays import Array, Library, is_array, library
+from keyfold.dtypes import INT64, position_type
 
 
 class Groups:
@@ -17,12 +17,31 @@ class Groups:
     def __init__(
         self, offsets: Array, order: Array = None, keys: Array = None, stop: int | None = None
     ) -> None:
+        """Checks and copies what it is given. Stored pickles call it, so its arguments are fixed."""
+        offsets, end = checked_offsets(offsets, "raise")
+        if stop is not None and end is not None and stop != end:
+            raise ValueError(f"the offsets end at {end}, not at {stop}")
+        if order is not None or keys is not None:
+            order, keys = _checked_sort(offsets, order, keys)
+        self._hold(offsets, order, keys, end if keys is None else None)
+
+    @staticmethod
+    def trusted(offsets: Array, order: Array = None, keys: Array = None, stop: int | None = None) -> "Groups":
+        """From arrays that keyfold has made itself, and that nothing else will write to."""
+        groups = object.__new__(Groups)
+        groups._hold(offsets, order, keys, stop)
+        return groups
+
+    def _hold(self, offsets: Array, order: Array, keys: Array, stop: int | None) -> None:
         # Group k is the entries `order[offsets[k]:offsets[k + 1]]`. Segments have no `order` or `keys`.
         self._offsets = offsets  # int64
         self._order = order  # as long as the index, so that no wait is needed; the tail is unspecified
         self._keys = keys  # the index itself, with -1 for a dropped entry
         self._stop = stop  # of segments: `offsets[-1]`, unless reading it would have meant a wait
         self._derived: dict[str, Any] = {}  # what follows from the above, kept for the next call
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self._offsets, self._order, self._keys, self._stop
 
     @property
     def size(self) -> int:
@@ -46,15 +65,71 @@ class Groups:
     @property
     def sorted_index(self) -> Array:
         """The index in ascending order, without the dropped entries."""
-        lib = library(self._offsets)
-        runs = Groups(self._offsets - self._offsets[0])
-        return lib.protect(entry_keys(runs, entry_count(runs)))
+        return library(self._offsets).protect(_sorted_keys(self._offsets))
 
     def __repr__(self) -> str:
         return f"Groups(size={self.size}, entries={entry_count(self)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Groups, (self._offsets, self._order, self._keys, self._stop)
+        offsets, order, keys, stop = self._parts()
+        if order is not None:  # its tail is whatever the memory held
+            lib = library(order)
+            order = lib.xp.where(lib.arange(order, len(order)) < offsets[-1], order, 0)
+        return Groups, (offsets, order, keys, stop)
+
+
+def checked_offsets(offsets: Any, invalid: str) -> tuple[Array, int | None]:
+    """A copy of `offsets` as int64, and its last value unless reading that would mean a wait."""
+    if isinstance(offsets, Groups):
+        raise TypeError("offsets must be an array of integers, got a Groups")
+    lib = library(offsets)
+    given = _integers(lib, offsets, "offsets", offsets)
+    if given.shape[0] == 0:
+        raise ValueError("offsets must be 1-D and not empty, got shape (0,)")
+    owned = lib.copy(lib.cast(given, INT64))
+    falls = lib.xp.concatenate([owned[:1] < 0, owned[1:] < owned[:-1]])
+    if not lib.may_wait(owned, invalid):
+        lib.assert_async(~falls.any(), "offsets must be non-negative and ascend")
+        return owned, None
+    if falls.any():
+        position = int(lib.to_host(falls).argmax())
+        value = given[position].item()
+        raise ValueError(f"offsets must be non-negative and ascend, but offsets[{position}] = {value}")
+    return owned, int(owned[-1])
+
+
+def _checked_sort(offsets: Array, order: Any, keys: Any) -> tuple[Array, Array]:
+    """Copies of `order` and `keys`, provided that the one is the stable sort of the other."""
+    if order is None or keys is None:
+        raise TypeError("a Groups needs both an order and keys, or neither; make one with group or segments")
+    lib, kept = library(offsets), int(offsets[-1])
+    order = lib.cast(_integers(lib, order, "order", offsets), INT64)
+    keys = lib.cast(_integers(lib, keys, "keys", offsets), INT64)
+    entries, places = len(keys), order[:kept]
+    agree = (
+        offsets[0] == 0
+        and len(order) == entries == kept + (keys == -1).sum()
+        and ((places >= 0) & (places < entries)).all()
+        and (keys[places] == (ascending := _sorted_keys(offsets))).all()
+        and ((places[1:] > places[:-1]) | (ascending[1:] > ascending[:-1])).all()
+    )
+    if not agree:
+        raise ValueError("the offsets, order and keys of a Groups do not agree; make one with group")
+    dtype = position_type(max(entries, len(offsets) - 1))
+    return lib.copy(lib.cast(order, dtype)), lib.copy(lib.cast(keys, dtype))
+
+
+def _integers(lib: Library, value: Any, name: str, like: Array) -> Array:
+    array = lib.adopt(value, name, like)
+    if lib.dtype_of(array).kind not in "iu" and (is_array(value) or 0 not in array.shape):
+        raise TypeError(f"{name} must hold integers, got {lib.dtype_of(array)}")
+    if array.ndim != 1:
+        raise ValueError(f"{name} must be 1-D and not empty, got shape {tuple(array.shape)}")
+    return array
+
+
+def _sorted_keys(offsets: Array) -> Array:
+    return library(offsets).repeat_positions(offsets[1:] - offsets[:-1], int(offsets[-1] - offsets[0]))
 
 
 def entry_count(groups: Groups) -> int:
@@ -68,14 +143,21 @@ def entry_keys(groups: Groups, entries: int) -> Array:
     """The index that `groups` stands for, with -1 for an entry in no group."""
     if groups._keys is not None:
         return groups._keys
-    from keyfold.ops.grouping import keys_of_segments
-
     if library(groups._offsets).is_traced([groups._offsets]):
-        return keys_of_segments(groups._offsets, entries)
+        return _keys_of_segments(groups._offsets, entries)
     keys = groups._derived.get("keys")
     if keys is None or keys.shape[0] != entries:
-        keys = groups._derived["keys"] = keys_of_segments(groups._offsets, entries)
+        keys = groups._derived["keys"] = _keys_of_segments(groups._offsets, entries)
     return keys
+
+
+def _keys_of_segments(offsets: Array, entries: int) -> Array:
+    """The segment of each entry, or -1: one less than the number of offsets at or before it."""
+    lib = library(offsets)
+    first, last = (lib.full(offsets, (1,), end, INT64) for end in (0, entries))
+    edges = lib.xp.concatenate([first, lib.xp.minimum(offsets, last), last])
+    passed = lib.repeat_positions(edges[1:] - edges[:-1], entries)
+    return lib.xp.where(passed < offsets.shape[0], passed - 1, -1)
 
 
 def adopt_groups(groups: Groups, lib: Library, name: str, like: Array) -> Groups:
@@ -84,5 +166,5 @@ def adopt_groups(groups: Groups, lib: Library, name: str, like: Array) -> Groups
     if offsets is groups._offsets:
         return groups
     if groups._keys is None:
-        return Groups(offsets, stop=groups._stop)
-    return Groups(offsets, lib.adopt(groups._order, name, like), lib.adopt(groups._keys, name, like))
+        return Groups.trusted(offsets, stop=groups._stop)
+    return Groups.trusted(offsets, lib.adopt(groups._order, name, like), lib.adopt(groups._keys, name, like))

@@ -42,6 +42,16 @@ class Index:
     def is_elementwise(self) -> bool:
         return not isinstance(self.values, Groups) and self.values.ndim > 1
 
+    @property
+    def ignores_a_key(self) -> bool:
+        """Whether a value in range may be dropped."""
+        return self.ignore is not None and 0 <= self.ignore < self.size
+
+    def keeps(self, values: Array) -> Array:
+        """Which values are keys as they stand."""
+        inside = (values >= 0) & (values < self.size)
+        return inside & (values != self.ignore) if self.ignores_a_key else inside
+
     def entries(self, dim: int = 0) -> int:
         """The length of the index along `dim` of its problem."""
         if isinstance(self.values, Groups):

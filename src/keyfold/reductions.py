@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from keyfold.dtypes import BOOL, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, DType, is_lossless
+from keyfold.dtypes import BOOL, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType, is_lossless
 
 # 128 additions in float32 err by at most 7.7e-6 of the terms' magnitudes; the promise is 1e-5.
 FLOAT32_TERMS = 128
@@ -44,10 +44,18 @@ def on_type(reduce: str, result: DType) -> str:
 def term_type(reduce: str, result: DType, src: DType, weights: DType | None = None) -> DType:
     """The type to which `src` and `weights` are converted, and in which they are multiplied.
 
-    Integer terms wrap in the result's type. Floating terms lose nothing by the conversion (64-bit
-    integers aside), and are half precision only if they are merely compared or copied.
+    The terms of an integer sum or product wrap in the result's type, which gives what wrapping last would.
+    No other term loses anything by the conversion (64-bit integers aside). Floating ones are half precision
+    only if they are merely compared or copied.
     """
-    if not result.inexact or (REDUCTIONS[reduce].selects and weights is None and is_lossless(src, result)):
+    facts, fits = REDUCTIONS[reduce], weights is None and is_lossless(src, result)
+    if not result.inexact:
+        if fits or result is BOOL or not (facts.compares or facts.divides):
+            return result
+        digits = max(result.digits, src.digits + (weights.digits if weights else 0))
+        signed = any(dtype.kind == "i" for dtype in (result, src, weights or src))
+        return INT64 if signed or digits <= INT64.digits else UINT64
+    if facts.selects and fits:
         return result
     single, double = (COMPLEX64, COMPLEX128) if result.kind == "c" else (FLOAT32, FLOAT64)
     return single if all(is_lossless(dtype, single) for dtype in (result, src, weights or src)) else double

@@ -217,7 +217,9 @@ def test_an_unsorted_or_wild_index_stays_inside_the_arrays(rng, size):
 def test_offsets_and_an_order_that_are_junk_stay_inside_the_arrays(rng):
     junk = HERE.put(rng.choice([-(2**63), -1, 0, 30, 100, 101, 2**63 - 1], 100))
     with on(replace(INTERPRETER, piece=4, terms=2)):
-        assert HERE.run(kf.aggregate, draw(rng, (100, 3)), kf.Groups(junk[:20], junk, junk)).shape == (19, 3)
+        assert HERE.run(
+            kf.aggregate, draw(rng, (100, 3)), kf.Groups.trusted(junk[:20], junk, junk)
+        ).shape == (19, 3)
 
 
 @pytest.mark.parametrize(("chip", "depth", "dtype"), [(GPU, 130, "float32"), (INTERPRETER, 5, "complex64")])

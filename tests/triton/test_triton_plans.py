@@ -25,7 +25,9 @@ def index(*shape, dtype=torch.int64):
 
 
 def groups(size, entries):
-    return kf.Groups(index(size + 1), index(entries, dtype=torch.int32), index(entries, dtype=torch.int32))
+    return kf.Groups.trusted(
+        index(size + 1), index(entries, dtype=torch.int32), index(entries, dtype=torch.int32)
+    )
 
 
 def plan(function, *args, chip=H100, **options):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from keyfold.dtypes import BFLOAT16, BY_NAME, COMPLEX128, FLOAT64, DType
+from keyfold.dtypes import BFLOAT16, BY_NAME, COMPLEX128, FLOAT64, INT64, UINT64, DType
 
 xp = np
 
@@ -78,6 +78,10 @@ def bincount_type(weights: DType) -> DType:
     return COMPLEX128 if weights.kind == "c" else FLOAT64
 
 
+def sum_type(integers: DType) -> DType:
+    return UINT64 if integers.kind == "u" else INT64
+
+
 def device_type(array: ndarray) -> str:
     return "numpy"
 
@@ -109,6 +113,10 @@ def full(like: Any, shape: tuple[int, ...], value: complex, dtype: DType) -> nda
 
 def arange(like: Any, stop: int) -> ndarray:
     return np.arange(stop, dtype=np.int64)
+
+
+def repeat_positions(counts: ndarray, total: int) -> ndarray:
+    return np.repeat(arange(counts, len(counts)), counts)
 
 
 def cast(array: ndarray, dtype: DType) -> ndarray:

@@ -11,7 +11,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from keyfold.arrays import ndarrays
-from keyfold.dtypes import BFLOAT16, BY_NAME, FLOAT32, FLOAT64, DType
+from keyfold.dtypes import BFLOAT16, BY_NAME, FLOAT32, FLOAT64, INT64, UINT64, DType
 
 xp = torch
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -83,6 +83,10 @@ def bincount_type(weights: DType) -> DType:
     return weights if weights is FLOAT32 or weights.kind == "c" else FLOAT64
 
 
+def sum_type(integers: DType) -> DType:
+    return UINT64 if integers is UINT64 else INT64  # PyTorch would turn a large uint64 negative
+
+
 def device_type(array: Tensor) -> str:
     return "cpu" if array.is_cpu else array.device.type
 
@@ -118,6 +122,10 @@ def full(like: Tensor, shape: tuple[int, ...], value: complex, dtype: DType) -> 
 
 def arange(like: Tensor, stop: int) -> Tensor:
     return torch.arange(stop, device=like.device)
+
+
+def repeat_positions(counts: Tensor, total: int) -> Tensor:
+    return torch.repeat_interleave(counts, output_size=total)
 
 
 def cast(array: Tensor, dtype: DType) -> Tensor:

@@ -1,14 +1,20 @@
-"""Reduction by key into a new array, its inverse, and softmax, which is made of the two."""
+"""Reduction by key into a new array, and its inverse."""
 
 import math
-from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
-
-from keyfold.arrays import Array, Library, ndarrays
-from keyfold.dtypes import FLOAT32, DType, is_lossless, keeps_kind
-from keyfold.groups import Groups
+from keyfold.arrays import Array, Library
+from keyfold.dtypes import (
+    BOOL,
+    COMPLEX64,
+    FLOAT32,
+    INT64,
+    UINT64,
+    DType,
+    common_type,
+    is_lossless,
+    keeps_kind,
+)
 from keyfold.lazy import any_lazy, lazy_library
 from keyfold.ops.arguments import (
     SCATTER_REDUCTIONS,
@@ -21,12 +27,12 @@ from keyfold.ops.arguments import (
     read_data,
     read_dim,
     read_index,
-    read_length,
+    read_keys,
     read_scalar,
     replace_axis,
     with_default_size,
 )
-from keyfold.problem import Fresh, Index, Scatter, Take
+from keyfold.problem import Fresh, Scatter, Take
 from keyfold.reductions import REDUCTIONS
 from keyfold.route import solve
 
@@ -73,14 +79,16 @@ def aggregate(
         sources = read_index(lib, gather, "gather", src, rows, invalid)
         check_flat(sources)
     entries = rows if sources is None else sources.shape[0]
-    keys = _read_keys(lib, index, src, size, invalid, ignore_index, entries)
+    keys = read_keys(lib, index, src, size, invalid, ignore_index, entries)
     if rows is None:
         src = lib.xp.broadcast_to(src, keys.shape)
-    result = result or _default_type(lib, lib.dtype_of(src), reduce)
+    if weights is not None and not is_literal(weights):
+        weights = lib.adopt(weights, "weights", src)
+    result = result or _default_type(lib, reduce, lib.dtype_of(src), weights, src)
     if weights is not None:
         weights = _read_weights(lib, weights, src, dim, keys.shape[0], result)
     _check_types(lib, reduce, result, src, weights)
-    fill = read_scalar(REDUCTIONS[reduce].fill if fill is None else fill, "fill", result)
+    fill = read_scalar(_default_fill(reduce, result, nan) if fill is None else fill, "fill", result)
     if size is None:
         keys = with_default_size(lib, keys, index)
     target = Fresh(replace_axis(src.shape, dim, keys.size), result, fill)
@@ -110,60 +118,6 @@ def take(
     )
 
 
-def softmax(
-    src: Any, index: Any, *, size: int | None = None, dim: int = 0, log: bool = False, invalid: str = "raise"
-) -> Array:
-    """The softmax of `src`, or its logarithm, within each group along `dim`.
-
-    A dropped entry gives 0, and -inf with `log`.
-    """
-    lib, like = pick_library(src, index)
-    src = lib.adopt(src, "src", like)
-    dtype = lib.dtype_of(src)
-    if dtype.kind != "f":
-        raise TypeError(f"src must be real and floating, got {dtype}")
-    if not src.ndim:
-        raise ValueError("src must have at least one axis")
-    dim = read_dim(dim, src.ndim)
-    keys = _read_keys(lib, index, src, size, invalid, None, src.shape[dim])
-    if size is None:
-        keys = with_default_size(lib, keys, index)
-    wide = FLOAT32 if dtype.itemsize < 4 else dtype
-    with np.errstate(all="ignore") if lib is ndarrays else nullcontext():
-        return lib.cast(_softmax(lib, lib.cast(src, wide), keys, dim, log), dtype)
-
-
-def _softmax(lib: Library, src: Array, keys: Index, dim: int, log: bool) -> Array:
-    xp, dtype = lib.xp, lib.dtype_of(src)
-    target = Fresh(replace_axis(src.shape, dim, keys.size), dtype, 0)
-    checked = Index(keys.values, keys.size, keys.name, keys.shape, "skip")
-
-    def reduced(terms: Array, index: Index, reduce: str) -> Array:
-        return solve(lib, Scatter(target, dim, index, terms, reduce, False), terms)
-
-    def spread(values: Array, dim: int = dim) -> Array:
-        return solve(lib, Take(values, dim, checked), values)
-
-    def over(spent: Array) -> dict[str, Array]:
-        """Has a step write over an array that is no longer needed, which saves a new one's page faults."""
-        return {} if traced else {"out": spent}
-
-    traced = lib.is_traced([src])
-    peaks = spread(reduced(lib.detach(src), keys, "amax"))
-    shifted = xp.subtract(src, peaks, **over(peaks))
-    kept = None
-    if keys.invalid == "skip" or isinstance(keys.values, Groups):
-        ones = lib.full(src, (keys.size,), 1, dtype)
-        kept = (spread(ones, 0) > 0).reshape(replace_axis((1,) * src.ndim, dim, keys.shape[0]))
-        shifted = xp.where(kept, shifted, -math.inf)
-    powers = xp.exp(shifted) if log else xp.exp(shifted, **over(shifted))
-    totals = reduced(powers, checked, "sum")
-    totals = xp.where(totals == 0, 1, totals)  # an empty group must not put NaN into a gradient
-    if log:
-        return xp.subtract(shifted, spread(xp.log(totals)), **over(shifted))
-    return xp.multiply(powers, spread(1 / totals), **over(powers))
-
-
 def _read_src(lib: Library, value: Any, like: Array, result: DType | None) -> Array:
     if result is not None and is_literal(value):
         return read_data(lib, value, "src", like, result)
@@ -172,26 +126,51 @@ def _read_src(lib: Library, value: Any, like: Array, result: DType | None) -> Ar
     return lib.adopt(value, "src", like)
 
 
-def _read_keys(
-    lib: Library, index: Any, like: Array, size: Any, invalid: str, ignore: Any, entries: int | None
-) -> Index:
-    size = None if size is None else read_length(size, "size")
-    keys = read_index(lib, index, "index", like, size, invalid, ignore, entries)
-    check_flat(keys)
-    if entries is not None and keys.shape[0] != entries:
-        raise ValueError(f"index has {keys.shape[0]} entries, but there are {entries} terms")
-    return keys
+def _default_type(lib: Library, reduce: str, src: DType, weights: Any, like: Array) -> DType:
+    facts = REDUCTIONS[reduce]
+    term = src if weights is None else _product_type(lib, src, _weights_type(lib, weights, src, like))
+    if term.inexact or (facts.selects and (weights is None or term is BOOL)):
+        return term
+    return lib.default_float() if reduce in ("mean", "logsumexp") else lib.sum_type(term)
 
 
-def _default_type(lib: Library, src: DType, reduce: str) -> DType:
-    return lib.default_float() if reduce in ("mean", "logsumexp") and not src.inexact else src
+def _weights_type(lib: Library, weights: Any, src: DType, like: Array) -> DType:
+    """Python's numbers have a kind, but take their precision from `src`."""
+    if not is_literal(weights):
+        return lib.dtype_of(weights)
+    try:
+        given = lib.adopt(weights, "weights", like)
+    except TypeError:  # too long for a machine type, or no number, which reading them will report
+        return src
+    kind = lib.dtype_of(given).kind if 0 not in given.shape else "b"
+    if kind == "c":
+        return COMPLEX64 if src.inexact else _product_type(lib, lib.default_float(), COMPLEX64)
+    if src.inexact or kind == "b" or (src is UINT64 and kind != "f"):
+        return src
+    return lib.default_float() if kind == "f" else INT64
+
+
+def _product_type(lib: Library, src: DType, weights: DType) -> DType:
+    if src.inexact != weights.inexact:  # as in the library, no integer asks for more than its default float
+        real = lib.default_float()
+        src, weights = (each if each.inexact or is_lossless(each, real) else real for each in (src, weights))
+    dtype = common_type(src, weights)
+    if dtype is None:
+        raise TypeError(f"no type holds both src of type {src} and weights of type {weights}; pass dtype=")
+    return dtype
+
+
+def _default_fill(reduce: str, result: DType, nan: str) -> float:
+    facts = REDUCTIONS[reduce]
+    has_no_value = facts.selects or facts.divides  # of no terms, so that 0 would pass for one of the data
+    return math.nan if nan == "omit" and result.inexact and has_no_value else facts.fill
 
 
 def _read_weights(lib: Library, value: Any, src: Array, dim: int, entries: int, result: DType) -> Array:
     """Weights with the rank of `src`. 1-D ones lie along `dim`; others gain trailing axes."""
     if is_literal(value) and result.inexact:
         value = read_data(lib, value, "weights", src, FLOAT32 if result.itemsize < 4 else result)
-    elif is_literal(value) and not entries:  # an empty list is not floating
+    elif is_literal(value) and (result is UINT64 or not entries):  # they would be read as another kind
         value = read_data(lib, value, "weights", src, result)
     weights = lib.adopt(value, "weights", src)
     given = tuple(weights.shape)

@@ -15,7 +15,6 @@ from keyfold.reductions import REDUCTIONS
 from keyfold.route import solve
 
 SCATTER_REDUCTIONS = ("sum", "prod", "mean", "amin", "amax")
-_INVALID = ("raise", "skip", "assert")
 _SCALARS = (int, float, complex, np.generic)
 _LITERALS = (*_SCALARS, list, tuple, range)
 
@@ -49,6 +48,10 @@ def check_apart(lib: Library, target: Array, name: str) -> None:
 def check_choice(value: Any, name: str, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_invalid(invalid: Any) -> None:
+    check_choice(invalid, "invalid", ("raise", "skip", "assert"))
 
 
 def check_defined(reduce: str, dtype: DType) -> None:
@@ -163,7 +166,7 @@ def read_index(
     `entries` is the length that the call expects, which segments take as theirs.
     """
     if invalid != "raise":
-        check_choice(invalid, "invalid", _INVALID)
+        check_invalid(invalid)
     if ignore is not None:
         ignore = read_int(ignore, "ignore_index")
     if isinstance(value, Groups):
@@ -177,6 +180,18 @@ def read_index(
     if ignore is not None and not dtype.holds(ignore):
         ignore = None
     return Index(array, 0 if size is None else size, name, array.shape, invalid, ignore)
+
+
+def read_keys(
+    lib: Library, index: Any, like: Array, size: Any, invalid: str, ignore: Any, entries: int | None
+) -> Index:
+    """The 1-D `index` of a new result. Without a size, pass it on to `with_default_size`."""
+    size = None if size is None else read_length(size, "size")
+    keys = read_index(lib, index, "index", like, size, invalid, ignore, entries)
+    check_flat(keys)
+    if entries is not None and keys.shape[0] != entries:
+        raise ValueError(f"index has {keys.shape[0]} entries, but there are {entries} terms")
+    return keys
 
 
 def _read_groups(

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from keyfold.arrays import Array, Library, is_tensor
-from keyfold.dtypes import keeps_kind
+from keyfold.dtypes import INT64, UINT64, keeps_kind
 from keyfold.faults import diagnose
 from keyfold.groups import Groups
 from keyfold.ops.arguments import (
@@ -25,12 +25,20 @@ from keyfold.route import solve
 _COPY_RATIO = 16
 
 
-def at(array: Array, indices: Any, values: Any, reduce: str = "sum", *, invalid: str = "raise") -> None:
+def at(
+    array: Array,
+    indices: Any,
+    values: Any,
+    reduce: str = "sum",
+    *,
+    ignore_index: int | None = None,
+    invalid: str = "raise",
+) -> None:
     """Reduce `values` into `array[indices]` in place, once for each time that an index occurs.
 
     It stands for `np.add.at`, `np.multiply.at`, `np.minimum.at` and `np.maximum.at`. `indices` is an
     integer array, or a tuple of integer arrays that broadcast, slices, `None` and an ellipsis. Negative
-    indices count from the end.
+    indices count from the end, unless they are `ignore_index`.
     """
     check_choice(reduce, "reduce", SCATTER_REDUCTIONS)
     lib, target = read_target(array, "array", True)
@@ -39,9 +47,11 @@ def at(array: Array, indices: Any, values: Any, reduce: str = "sum", *, invalid:
     src = read_data(lib, values, "values", target, dtype)
     if not keeps_kind(lib.dtype_of(src), dtype):
         raise TypeError(f"values of type {lib.dtype_of(src)} do not cast to {dtype} by the same_kind rule")
+    if lib.dtype_of(src) is UINT64 and dtype.kind == "i" and reduce not in ("sum", "prod"):
+        src = _as_signed(lib, src, reduce)
     if isinstance(indices, tuple | slice):
         check_apart(lib, target, "array")
-    view, given, place = _apply_slices(lib, target, indices, src, invalid)
+    view, given, place = _apply_slices(lib, target, indices, src, ignore_index, invalid)
     keys = given if len(given) == 1 else _broadcast_indices(lib, given)
     shape = tuple(keys[0].shape)
     row = tuple(view.shape[len(keys) :])
@@ -56,8 +66,16 @@ def at(array: Array, indices: Any, values: Any, reduce: str = "sum", *, invalid:
         raise diagnose(Ravel(tuple(given))) from None
 
 
+def _as_signed(lib: Library, src: Array, reduce: str) -> Array:
+    """No type holds both uint64 values and signed ones, but the greatest int64 compares as they would."""
+    if reduce == "mean":
+        raise TypeError("values of type uint64 cannot be averaged with signed ones; convert them first")
+    signed = lib.cast(src, INT64)
+    return lib.xp.where(signed < 0, (1 << INT64.digits) - 1, signed)
+
+
 def _apply_slices(
-    lib: Library, target: Array, indices: Any, src: Array, invalid: str
+    lib: Library, target: Array, indices: Any, src: Array, ignore: Any, invalid: str
 ) -> tuple[Array, list[Index], int]:
     """The sliced view with its indexed axes first, their indices, and where NumPy puts the indices' shape."""
     items = list(indices) if isinstance(indices, tuple) else [indices]
@@ -76,7 +94,7 @@ def _apply_slices(
     for number, axis in zip(written, axes, strict=True):
         name = f"indices[{number}]" if isinstance(indices, tuple) else "indices"
         rows = src.shape[axis] if len(axes) == 1 and src.ndim == view.ndim and src.shape[axis] != 1 else None
-        key = read_index(lib, items[axis], name, target, view.shape[axis], invalid, None, rows)
+        key = read_index(lib, items[axis], name, target, view.shape[axis], invalid, ignore, rows)
         key.wrap = not isinstance(items[axis], Groups)
         keys.append(key)
     adjacent = written[-1] - written[0] == len(written) - 1
@@ -98,7 +116,13 @@ def _broadcast_indices(lib: Library, keys: list[Index]) -> list[Index]:
         key
         if key.shape == shape
         else Index(
-            lib.xp.broadcast_to(key.array, shape), key.size, key.name, shape, key.invalid, None, key.wrap
+            lib.xp.broadcast_to(key.array, shape),
+            key.size,
+            key.name,
+            shape,
+            key.invalid,
+            key.ignore,
+            key.wrap,
         )
         for key in keys
     ]

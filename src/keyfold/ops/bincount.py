@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from keyfold.arrays import Array, Library, is_array, is_tensor
+from keyfold.arrays import Array, Library, is_tensor
 from keyfold.dtypes import INT64, DType
 from keyfold.groups import Groups
 from keyfold.lazy import any_lazy, lazy_library
@@ -39,7 +39,9 @@ def bincount(
     with a tuple `length` gives their joint table. Input of any rank is counted whole, or over the axes
     `dim`, with the others kept in front. `out` is overwritten and returned.
     """
-    joint = isinstance(length, tuple) or (isinstance(input, tuple) and any(_is_input(each) for each in input))
+    joint = isinstance(length, tuple) or (
+        isinstance(input, tuple) and not all(is_literal(each) for each in input)
+    )
     if joint and (not isinstance(input, tuple) or not input):
         raise TypeError("a tuple length needs a tuple of inputs, one for each axis of the table")
     values = input if joint else (input,)
@@ -53,9 +55,10 @@ def bincount(
     least = read_length(minlength, "minlength")
     sizes = _fixed_sizes(len(values), joint, length, like if out is not None else None, least)
 
-    entries = weights.shape[0] if getattr(weights, "ndim", 0) == 1 else None
-    if isinstance(weights, list | tuple):
-        entries = len(weights)
+    entries = len(weights) if isinstance(weights, list | tuple | range) else None
+    if weights is not None and not is_literal(weights):
+        weights = lib.adopt(weights, "weights", like)
+        entries = weights.shape[0] if weights.ndim == 1 else None
     inputs = []
     for number, value in enumerate(values):
         name, size = f"input[{number}]" if joint else "input", sizes[number] if sizes else None
@@ -93,10 +96,6 @@ def bincount(
     check_apart(lib, out, "out")
     out[...] = solve(lib, problem, like, weights)
     return out
-
-
-def _is_input(value: Any) -> bool:
-    return is_array(value) or isinstance(value, Groups) or any_lazy(value)
 
 
 def _fixed_sizes(count: int, joint: bool, length: Any, out: Array, least: int) -> tuple[int, ...] | None:

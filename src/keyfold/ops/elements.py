@@ -19,24 +19,32 @@ from keyfold.problem import Scatter
 from keyfold.route import solve
 
 
-def scatter(input: Any, dim: int, index: Any, src: Any, *, invalid: str = "raise") -> Array:
+def scatter(
+    input: Any, dim: int, index: Any, src: Any, *, ignore_index: int | None = None, invalid: str = "raise"
+) -> Array:
     """A copy of `input` with `out[index[i, j], j] = src[i, j]` (for `dim=0`). The last write wins."""
-    return _scatter(input, dim, index, src, "replace", False, invalid, False)
+    return _scatter(input, dim, index, src, "replace", False, ignore_index, invalid, False)
 
 
-def scatter_(input: Array, dim: int, index: Any, src: Any, *, invalid: str = "raise") -> Array:
+def scatter_(
+    input: Array, dim: int, index: Any, src: Any, *, ignore_index: int | None = None, invalid: str = "raise"
+) -> Array:
     """`scatter` in place. Returns `input`."""
-    return _scatter(input, dim, index, src, "replace", False, invalid, True)
+    return _scatter(input, dim, index, src, "replace", False, ignore_index, invalid, True)
 
 
-def scatter_add(input: Any, dim: int, index: Any, src: Any, *, invalid: str = "raise") -> Array:
+def scatter_add(
+    input: Any, dim: int, index: Any, src: Any, *, ignore_index: int | None = None, invalid: str = "raise"
+) -> Array:
     """A copy of `input` with `out[index[i, j], j] += src[i, j]` (for `dim=0`)."""
-    return _scatter(input, dim, index, src, "sum", True, invalid, False)
+    return _scatter(input, dim, index, src, "sum", True, ignore_index, invalid, False)
 
 
-def scatter_add_(input: Array, dim: int, index: Any, src: Any, *, invalid: str = "raise") -> Array:
+def scatter_add_(
+    input: Array, dim: int, index: Any, src: Any, *, ignore_index: int | None = None, invalid: str = "raise"
+) -> Array:
     """`scatter_add` in place. Returns `input`."""
-    return _scatter(input, dim, index, src, "sum", True, invalid, True)
+    return _scatter(input, dim, index, src, "sum", True, ignore_index, invalid, True)
 
 
 def scatter_reduce(
@@ -47,6 +55,7 @@ def scatter_reduce(
     reduce: str,
     *,
     include_self: bool = True,
+    ignore_index: int | None = None,
     invalid: str = "raise",
 ) -> Array:
     """A copy of `input` with `src[i, j]` reduced into `out[index[i, j], j]` (for `dim=0`).
@@ -55,7 +64,7 @@ def scatter_reduce(
     receives a term ignores its old value.
     """
     check_choice(reduce, "reduce", SCATTER_REDUCTIONS)
-    return _scatter(input, dim, index, src, reduce, include_self, invalid, False)
+    return _scatter(input, dim, index, src, reduce, include_self, ignore_index, invalid, False)
 
 
 def scatter_reduce_(
@@ -66,22 +75,31 @@ def scatter_reduce_(
     reduce: str,
     *,
     include_self: bool = True,
+    ignore_index: int | None = None,
     invalid: str = "raise",
 ) -> Array:
     """`scatter_reduce` in place. Returns `input`."""
     check_choice(reduce, "reduce", SCATTER_REDUCTIONS)
-    return _scatter(input, dim, index, src, reduce, include_self, invalid, True)
+    return _scatter(input, dim, index, src, reduce, include_self, ignore_index, invalid, True)
 
 
 def _scatter(
-    input: Any, dim: int, index: Any, src: Any, reduce: str, include_self: bool, invalid: str, in_place: bool
+    input: Any,
+    dim: int,
+    index: Any,
+    src: Any,
+    reduce: str,
+    include_self: bool,
+    ignore: Any,
+    invalid: str,
+    in_place: bool,
 ) -> Array:
     lib, whole = read_target(input, "input", in_place, src, index)
     dim = read_dim(dim, whole.ndim)
     check_defined(reduce, lib.dtype_of(whole))
     src = read_source(lib, src, "src", whole)
     target = whole if whole.ndim else whole[None]
-    keys = read_index(lib, index, "index", target, target.shape[dim], invalid)
+    keys = read_index(lib, index, "index", target, target.shape[dim], invalid, ignore)
     if not keys.shape:
         keys = flattened(keys)
     shape = keys.shape or (1,)

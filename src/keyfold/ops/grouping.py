@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from keyfold.arrays import Array, library
-from keyfold.dtypes import INT64
-from keyfold.groups import Groups
-from keyfold.ops.arguments import check_flat, pick_library, read_index, read_length, with_default_size
-from keyfold.problem import Group, Histogram, Index
+from keyfold.groups import Groups, checked_offsets
+from keyfold.ops.arguments import check_invalid, pick_library, read_keys, with_default_size
+from keyfold.problem import Group
 from keyfold.route import solve
 
 
@@ -15,9 +13,7 @@ def group(
 ) -> Groups:
     """Check and sort a 1-D index once, to use it many times. `size` defaults to its maximum plus one."""
     lib, like = pick_library(index)
-    size = None if size is None else read_length(size, "size")
-    keys = read_index(lib, index, "index", like, size, invalid, ignore_index)
-    check_flat(keys)
+    keys = read_keys(lib, index, like, size, invalid, ignore_index, None)
     if size is None:
         keys = with_default_size(lib, keys, index)
     if isinstance(keys.values, Groups):
@@ -32,27 +28,6 @@ def segments(offsets: Any, *, invalid: str = "raise") -> Groups:
 
     Entries outside the offsets are left out.
     """
-    if isinstance(offsets, Groups):
-        raise TypeError("offsets must be an array of integers, got a Groups")
-    lib, like = pick_library(offsets)
-    given = read_index(lib, offsets, "offsets", like, None, invalid)
-    if len(given.shape) != 1 or given.shape[0] == 0:
-        raise ValueError(f"offsets must be 1-D and not empty, got shape {tuple(given.shape)}")
-    owned = lib.copy(lib.cast(given.array, INT64))
-    falls = lib.xp.concatenate([owned[:1] < 0, owned[1:] < owned[:-1]])
-    if not lib.may_wait(owned, invalid):
-        lib.assert_async(~falls.any(), "offsets must be non-negative and ascend")
-        return Groups(owned)
-    if falls.any():
-        position = int(lib.to_host(falls).argmax())
-        value = given.array[position].item()
-        raise ValueError(f"offsets must be non-negative and ascend, but offsets[{position}] = {value}")
-    return Groups(owned, stop=int(owned[-1]))
-
-
-def keys_of_segments(offsets: Array, entries: int) -> Array:
-    """The segment of each entry, or -1: one less than the number of offsets at or before it."""
-    lib = library(offsets)
-    starts = Index(offsets, entries, "offsets", offsets.shape, "skip")
-    passed = solve(lib, Histogram((starts,), (0,), None, INT64, False), offsets).cumsum(0)
-    return lib.xp.where(passed < offsets.shape[0], passed - 1, -1)
+    check_invalid(invalid)
+    owned, stop = checked_offsets(offsets, invalid)
+    return Groups.trusted(owned, stop=stop)

@@ -24,17 +24,31 @@ from keyfold.route import solve
 
 
 def index_add(
-    input: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1, invalid: str = "raise"
+    input: Any,
+    dim: int,
+    index: Any,
+    source: Any,
+    *,
+    alpha: Any = 1,
+    ignore_index: int | None = None,
+    invalid: str = "raise",
 ) -> Array:
     """A copy of `input` with `out[index[j]] += alpha * source[j]`, along `dim`."""
-    return _index_reduce(input, dim, index, source, "sum", True, alpha, invalid, False)
+    return _index_reduce(input, dim, index, source, "sum", True, alpha, ignore_index, invalid, False)
 
 
 def index_add_(
-    input: Array, dim: int, index: Any, source: Any, *, alpha: Any = 1, invalid: str = "raise"
+    input: Array,
+    dim: int,
+    index: Any,
+    source: Any,
+    *,
+    alpha: Any = 1,
+    ignore_index: int | None = None,
+    invalid: str = "raise",
 ) -> Array:
     """`index_add` in place. Returns `input`."""
-    return _index_reduce(input, dim, index, source, "sum", True, alpha, invalid, True)
+    return _index_reduce(input, dim, index, source, "sum", True, alpha, ignore_index, invalid, True)
 
 
 def index_reduce(
@@ -45,11 +59,12 @@ def index_reduce(
     reduce: str,
     *,
     include_self: bool = True,
+    ignore_index: int | None = None,
     invalid: str = "raise",
 ) -> Array:
     """A copy of `input` with `source[j]` reduced into `out[index[j]]`, along `dim`. See `scatter_reduce`."""
     check_choice(reduce, "reduce", SCATTER_REDUCTIONS)
-    return _index_reduce(input, dim, index, source, reduce, include_self, 1, invalid, False)
+    return _index_reduce(input, dim, index, source, reduce, include_self, 1, ignore_index, invalid, False)
 
 
 def index_reduce_(
@@ -60,29 +75,42 @@ def index_reduce_(
     reduce: str,
     *,
     include_self: bool = True,
+    ignore_index: int | None = None,
     invalid: str = "raise",
 ) -> Array:
     """`index_reduce` in place. Returns `input`."""
     check_choice(reduce, "reduce", SCATTER_REDUCTIONS)
-    return _index_reduce(input, dim, index, source, reduce, include_self, 1, invalid, True)
+    return _index_reduce(input, dim, index, source, reduce, include_self, 1, ignore_index, invalid, True)
 
 
 def scatter_add_with_sorted(
-    input: Any, value: Any, sorted_index: Any, pos: Any = None, *, invalid: str = "raise"
+    input: Any,
+    value: Any,
+    sorted_index: Any,
+    pos: Any = None,
+    *,
+    ignore_index: int | None = None,
+    invalid: str = "raise",
 ) -> Array:
     """A copy of `input` with `out[sorted_index[j]] += value[pos[j]]`; without `pos`, `value[j]`.
 
     `sorted_index` has any rank and ascends once flattened, and `pos` has its shape. `value` is
     `(rows,) + input.shape[1:]` or `sorted_index.shape + input.shape[1:]`.
     """
-    return _add_sorted(input, value, sorted_index, pos, invalid, False)
+    return _add_sorted(input, value, sorted_index, pos, ignore_index, invalid, False)
 
 
 def scatter_add_with_sorted_(
-    input: Array, value: Any, sorted_index: Any, pos: Any = None, *, invalid: str = "raise"
+    input: Array,
+    value: Any,
+    sorted_index: Any,
+    pos: Any = None,
+    *,
+    ignore_index: int | None = None,
+    invalid: str = "raise",
 ) -> Array:
     """`scatter_add_with_sorted` in place. Returns `input`."""
-    return _add_sorted(input, value, sorted_index, pos, invalid, True)
+    return _add_sorted(input, value, sorted_index, pos, ignore_index, invalid, True)
 
 
 def _index_reduce(
@@ -93,6 +121,7 @@ def _index_reduce(
     reduce: str,
     include_self: bool,
     alpha: Any,
+    ignore: Any,
     invalid: str,
     in_place: bool,
 ) -> Array:
@@ -103,7 +132,7 @@ def _index_reduce(
     src = read_source(lib, source, "source", whole)
     target = whole if whole.ndim else whole[None]
     rows = src.shape[dim] if src.ndim == target.ndim else None
-    keys = read_index(lib, index, "index", target, target.shape[dim], invalid, None, rows)
+    keys = read_index(lib, index, "index", target, target.shape[dim], invalid, ignore, rows)
     if keys.shape:
         check_flat(keys)
     shape = replace_axis(target.shape, dim, _length(keys))
@@ -120,14 +149,16 @@ def _read_alpha(lib: Library, alpha: Any, target: Array, dtype: DType) -> Array:
     return lib.full(target, (1,) * target.ndim, read_scalar(alpha, "alpha", dtype), dtype)
 
 
-def _add_sorted(input: Any, value: Any, sorted_index: Any, pos: Any, invalid: str, in_place: bool) -> Array:
+def _add_sorted(
+    input: Any, value: Any, sorted_index: Any, pos: Any, ignore: Any, invalid: str, in_place: bool
+) -> Array:
     lib, target = read_target(input, "input", in_place, value, sorted_index)
     if not target.ndim:
         raise ValueError("input must have at least one axis")
     src = read_source(lib, value, "value", target)
     row = tuple(target.shape[1:])
     entries = src.shape[0] if src.ndim and pos is None else None
-    keys = read_index(lib, sorted_index, "sorted_index", target, target.shape[0], invalid, None, entries)
+    keys = read_index(lib, sorted_index, "sorted_index", target, target.shape[0], invalid, ignore, entries)
     if len(keys.shape) != 1 and src.shape == (*keys.shape, *row):
         src = src.reshape(_length(keys), *row)
     gather = None
@@ -139,7 +170,7 @@ def _add_sorted(input: Any, value: Any, sorted_index: Any, pos: Any, invalid: st
         gather = flattened(gather)
     src = _fit(lib, src, "value", (_length(keys) if gather is None else gather.size, *row))
     keys = flattened(keys)
-    keys.ascends = not isinstance(keys.values, Groups)
+    keys.ascends = not isinstance(sorted_index, Groups)
     out = solve(lib, Scatter(target, 0, keys, src, "sum", True, in_place, gather), target, src)
     return input if in_place else out
 

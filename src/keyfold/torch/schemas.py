@@ -58,7 +58,7 @@ def call_op(problem: Problem) -> Any:
         return ops.ravel.default(*_pack_all(problem.indices))
     if isinstance(problem, Extent):
         return ops.extent.default(*_pack(problem.index)).shape[0]
-    return Groups(*ops.group.default(*_pack(problem.index)))
+    return Groups.trusted(*ops.group.default(*_pack(problem.index)))
 
 
 def pack_scatter(problem: Scatter) -> tuple[Any, ...]:
@@ -109,7 +109,7 @@ def _read_rules(rules: str) -> tuple[str, str, int | None, bool, bool]:
 
 def _index(values: Any, offsets: Any, order: Any, size: int, shape: Sequence[int], rules: str) -> Index:
     name, *options = _read_rules(rules)
-    held = values if offsets is None else Groups(offsets, order, values)
+    held = values if offsets is None else Groups.trusted(offsets, order, values)
     return Index(held, size, name, tuple(shape), *options)  # type: ignore[arg-type]
 
 

@@ -58,7 +58,7 @@ def each_entry(index: Index) -> Index:
     """The index that sends entry j of the 1-D `index` to row j."""
     count = index.entries()
     offsets = torch.arange(count + 1, device=held_array(index).device)
-    return Index(Groups(offsets), count, "entries", (count,), "skip")
+    return Index(Groups.trusted(offsets), count, "entries", (count,), "skip")
 
 
 def by_rows(index: Index, dim: int) -> Index:

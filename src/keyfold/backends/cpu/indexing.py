@@ -93,7 +93,7 @@ def group(lib: Library, index: Index) -> Groups:
     for each in (entry_keys, order):
         prefer_huge_pages(lib, each, len(each) * sort.position.itemsize)
     sort.into([lib.address(values)], lib.address(entry_keys), lib.address(order), lib.address(offsets))
-    return Groups(offsets, order, entry_keys)
+    return Groups.trusted(offsets, order, entry_keys)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -35,7 +35,7 @@ def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) 
         (problem.reduce, problem.include_self, problem.in_place, problem.omit_nan, problem.return_arg),
         fill is not None and pickle.dumps(fill),  # as a number, -0.0 would equal 0, and NaN nothing
         rules_of(index),
-        index.ascends if form.index else _describe(lib, index.values),
+        index.ascends and not index.ignores_a_key if form.index else _describe(lib, index.values),
         gather and rules_of(gather),
         gather and not form.gather and _describe(lib, gather.values),
         get_num_threads(),
@@ -55,7 +55,7 @@ def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) 
     sources = gather.array if gather else None
     rows = lib.address(sources) if gather else 0
 
-    if routes.knows_runs and (not gather or routes.gather_is_whole([rows])):
+    if routes.knows_runs and (not gather or (not gather.ignores_a_key and routes.gather_is_whole([rows]))):
         found = routes.scan(lib.address(index.values)) if index.ascends else _runs_of(lib, index.values)
         if found and gather and routes.is_fixed_graph:
             return routes.by_known_runs(found, lib.address(_sorted_rows(lib, index.values, gather)), arrays)
@@ -94,7 +94,7 @@ def _sorted_rows(lib: Library, groups: Groups, gather: Index) -> Array:
 
 def _check_ascends(lib: Library, index: Index) -> None:
     values = lib.to_host(index.values)
-    kept = values[(values >= 0) & (values < index.size)]
+    kept = values[index.keeps(values)]
     if np.any(kept[1:] < kept[:-1]):
         raise BadData
 
@@ -159,9 +159,8 @@ class _Routes:
         """Whether `gather` drops nothing. If it does, the runs of the index are not those of the terms."""
         assert self._spec.gather
         operand, rules = self._spec.gather
-        return Check(
-            [reader(operand, rules._replace(skips=False))], 1, self._spec.form.entries, 1, self._threads
-        )
+        strict = reader(operand, Rules(rules.size, skips=False))
+        return Check([strict], 1, self._spec.form.entries, 1, self._threads)
 
     @on_first_use
     def scan(self) -> Scan:

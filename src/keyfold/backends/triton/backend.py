@@ -216,7 +216,7 @@ def group(lib: Library, index: Index) -> Groups:
     keys, order = (lib.empty(values, values.shape, dtype) for _ in range(2))
     offsets = lib.empty(values, (index.size + 1,), INT64)
     _solve(plans.plan_group, _flat_job(lib, keys, index), keys, *_UNUSED[2:], offsets, order, values)
-    return Groups(offsets, order, keys)
+    return Groups.trusted(offsets, order, keys)
 
 
 def bounds(lib: Library, index: Index) -> tuple[int, int]:

@@ -10,7 +10,6 @@ from keyfold.arrays import tensors
 from keyfold.compat.torch_scatter import _shared
 from keyfold.compat.torch_scatter._shared import check_out, expand, fresh, read_src
 from keyfold.ops.aggregate import aggregate
-from keyfold.ops.aggregate import softmax as softmax_by_rows
 from keyfold.ops.arguments import (
     flattened,
     read_dim,
@@ -19,6 +18,7 @@ from keyfold.ops.arguments import (
     replace_axis,
     with_default_size,
 )
+from keyfold.ops.softmax import softmax as softmax_by_rows
 from keyfold.problem import Index, Scatter, Take
 from keyfold.route import solve
 from keyfold.torch import steps
