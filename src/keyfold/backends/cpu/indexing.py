@@ -27,7 +27,7 @@ from keyfold.backends.cpu.launch import (
 )
 from keyfold.backends.cpu.plan import ceil_div, slices_for, threads_for
 from keyfold.backends.cpu.sorting import Sort
-from keyfold.backends.cpu.threads import get_num_threads
+from keyfold.backends.cpu.threads import choose_threads
 from keyfold.dtypes import INT64
 from keyfold.faults import BadData
 from keyfold.groups import Groups
@@ -38,7 +38,7 @@ _NO_BOUNDS = array("q", [(1 << 63) - 1, -(1 << 63)])
 
 def bounds(lib: Library, index: Index, every: int = 1) -> tuple[int, int]:
     values = index.array
-    template, launch, bias = _bounds_job(lib, lib.layout(values), index.ignore, every, get_num_threads())
+    template, launch, bias = _bounds_job(lib, lib.layout(values), index.ignore, every, choose_threads(lib))
     job, pairs = template[:], _NO_BOUNDS * launch.threads
     job[INDEX], job[OUT] = lib.address(values), pairs.buffer_info()[0]
     launch(job)
@@ -68,7 +68,7 @@ def ravel(lib: Library, problem: Ravel) -> Array:
     )
     out = lib.empty(arrays[0], arrays[0].shape, INT64)
     prefer_huge_pages(lib, out, 8 * len(out))
-    if not _ravel_job(lib, described, get_num_threads())(
+    if not _ravel_job(lib, described, choose_threads(lib))(
         [lib.address(each) for each in arrays], lib.address(out)
     ):
         raise BadData
@@ -86,7 +86,7 @@ def _ravel_job(lib: Library, indices: Any, threads: int) -> Check:
 
 def group(lib: Library, index: Index) -> Groups:
     values = index.array
-    sort = _group_job(lib, lib.layout(values), rules_of(index), get_num_threads())
+    sort = _group_job(lib, lib.layout(values), rules_of(index), choose_threads(lib))
     announce("cpu", sort.plan)
     entry_keys, order = (lib.empty(values, values.shape, sort.position) for _ in range(2))
     offsets = lib.empty(values, (index.size + 1,), INT64)

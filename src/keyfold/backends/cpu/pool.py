@@ -34,7 +34,7 @@ def _callable(kernel: Any, parameters: int) -> Any:
 
 def _run_together(count: int, job: int) -> None:
     process = os.getpid()
-    if "torch" in sys.modules and (parallel := _openmp(process)):
+    if threads.on_pytorchs_threads.get() and (parallel := _openmp(process)):
         parallel(compiled(tasks.work).address, job, count, 0)
     else:
         _helpers(process).run(job, count - 1)
@@ -42,7 +42,7 @@ def _run_together(count: int, job: int) -> None:
 
 @functools.cache
 def _openmp(process: int) -> Any:
-    """PyTorch's OpenMP runtime. Its threads spin after each operator, and would starve helpers of ours."""
+    """PyTorch's OpenMP runtime, if it can be used."""
     try:
         # After a fork it would wait for threads that are gone, even if keyfold was imported only then.
         flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
@@ -79,7 +79,8 @@ class _Helpers:
 
     def _wake(self, wanted: int) -> None:
         with self._lock:
-            with contextlib.suppress(RuntimeError):  # if no thread can be started, the caller does every task
+            # If no thread can be started, the caller does every task.
+            with contextlib.suppress(RuntimeError, MemoryError):
                 while self._started < wanted:
                     threading.Thread(target=self._help, name=f"keyfold-{self._started}", daemon=True).start()
                     self._started += 1

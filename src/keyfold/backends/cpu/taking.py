@@ -38,7 +38,7 @@ from keyfold.backends.cpu.plan import (
     threads_for,
     transpose,
 )
-from keyfold.backends.cpu.threads import get_num_threads
+from keyfold.backends.cpu.threads import choose_threads
 from keyfold.dtypes import DType
 from keyfold.faults import BadData
 from keyfold.form import Form, Operand
@@ -49,7 +49,7 @@ from keyfold.reductions import term_type
 def take(lib: Library, problem: Take, form: Form, out: Array) -> None:
     keys = problem.index.array
     layout = None if form.index else lib.layout(keys)
-    taker = _taker(lib, form, layout, rules_of(problem.index), get_num_threads())
+    taker = _taker(lib, form, layout, rules_of(problem.index), choose_threads(lib))
     announce("cpu", taker.plan)
     prefer_huge_pages(lib, out, form.out.high)
     if not taker(lib.address(keys), lib.address(problem.src), lib.address(out)):
@@ -117,7 +117,7 @@ def dots(lib: Library, problem: Dots, out: Array) -> None:
         (lib.layout(values), rules_of(index)) for values, index in zip(arrays, indices, strict=True)
     )
     layouts = lib.layout(problem.left), lib.layout(problem.right)
-    template, launch = _dots_job(lib, *layouts, described, problem.dtype, get_num_threads())
+    template, launch = _dots_job(lib, *layouts, described, problem.dtype, choose_threads(lib))
     job = template[:]
     set_indices(job, [lib.address(values) for values in arrays])
     job[WEIGHTS], job[SRC] = lib.address(problem.left), lib.address(problem.right)
