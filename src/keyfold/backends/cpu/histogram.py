@@ -13,7 +13,7 @@ from keyfold.backends.cpu.launch import Rules, on_first_use, operand_of, prefer_
 from keyfold.backends.cpu.plan import DIRECT_RATIO, GUESS_FROM, SAMPLE, Request, plan_reduction
 from keyfold.backends.cpu.reduction import Spec
 from keyfold.backends.cpu.streaming import Stream
-from keyfold.backends.cpu.threads import get_num_threads
+from keyfold.backends.cpu.threads import choose_threads
 from keyfold.dtypes import INT64, UINT32, DType
 from keyfold.faults import BadData
 from keyfold.form import Form, Operand
@@ -67,7 +67,7 @@ def _count(
         tuple([(lib.layout(index.values), rules_of(index)) for index in inputs]),
         None if weights is None else lib.layout(weights),
         problem.dtype,
-        get_num_threads(),
+        choose_threads(lib),
         forced_strategy.get(),
     )
     announce("cpu", counter.plan)

@@ -17,7 +17,7 @@ from keyfold.backends.cpu.running import RunReduction
 from keyfold.backends.cpu.sorting import Found, Scan, Sort
 from keyfold.backends.cpu.streaming import Stream
 from keyfold.backends.cpu.taking import reordering
-from keyfold.backends.cpu.threads import get_num_threads
+from keyfold.backends.cpu.threads import choose_threads
 from keyfold.dtypes import INT64, DType
 from keyfold.faults import BadData
 from keyfold.form import Form
@@ -38,7 +38,7 @@ def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) 
         index.ascends and not index.ignores_a_key if form.index else _describe(lib, index.values),
         gather and rules_of(gather),
         gather and not form.gather and _describe(lib, gather.values),
-        get_num_threads(),
+        choose_threads(lib),
         forced_strategy.get(),
     )
     announce("cpu", routes.plan)
@@ -86,7 +86,7 @@ def _sorted_rows(lib: Library, groups: Groups, gather: Index) -> Array:
     if gather.values not in known:
         rows, dtype = gather.array, lib.dtype_of(gather.array)
         ordered = lib.empty(rows, rows.shape, dtype)
-        reorder = reordering(flat(dtype), lib.dtype_of(groups._order), len(rows), get_num_threads())
+        reorder = reordering(flat(dtype), lib.dtype_of(groups._order), len(rows), choose_threads(lib))
         reorder(lib.address(groups._order), lib.address(rows), lib.address(ordered))
         known.setdefault(gather.values, ordered)
     return known[gather.values]
