@@ -178,3 +178,43 @@ def test_nothing_is_remembered_by_an_arrays_identity(backend):
     assert kf.aggregate(src, index).tolist() == [1, 6]
     (index.data if backend.device else index)[1] = 0  # no version counter sees this
     assert kf.aggregate(src, index).tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("dtype", ["int32", ">i8", "uint8"])
+def test_the_constructor_is_segments(backend, dtype):
+    offsets = backend.put(np.array([0, 2, 3, 6], dtype))
+    groups = kf.Groups(offsets)
+    offsets[1] = 0
+    assert backend.run(kf.aggregate, array([1, 2, 3, 4, 5, 6]), groups).tolist() == [3, 3, 15]
+
+
+@pytest.mark.parametrize(
+    ("parts", "error", "message"),
+    [
+        (([0, 3, 2],), ValueError, r"offsets\[2\] = 2"),
+        (([0.0, 1.0],), TypeError, "offsets must hold integers"),
+        (([0, 2], None, None, 1), ValueError, "end at 2, not at 1"),
+        (([0, 2], [0, 1]), TypeError, "both an order and keys"),
+        (([0, 1, 2], [0, 1], [1, 0]), ValueError, "do not agree"),
+        (([0, 2], [1, 0], [0, 0]), ValueError, "do not agree"),
+        (([0, 2], [0, 0], [0, 0]), ValueError, "do not agree"),
+        (([0, 2], [0, 9], [0, 0]), ValueError, "do not agree"),
+        (([0, 3], [0, 1], [0, 0]), ValueError, "do not agree"),
+        (([0, 1], [0, 1], [0, 7]), ValueError, "do not agree"),
+        (([1, 2], [0, 1], [0, 0]), ValueError, "do not agree"),
+    ],
+)
+def test_a_pickle_that_is_no_grouping_is_refused(backend, parts, error, message):
+    class Stored:
+        def __reduce__(self):
+            return kf.Groups, tuple(backend.put(np.array(p)) if isinstance(p, list) else p for p in parts)
+
+    with pytest.raises(error, match=message):
+        pickle.loads(pickle.dumps(Stored()))
+
+
+def test_a_pickle_holds_no_stale_memory(backend):
+    groups = backend.run(kf.group, np.array([1, -1, 0, -1]), ignore_index=-1)
+    groups._order[2:] = 12345
+    assert groups.__reduce__()[1][1].tolist() == [2, 0, 0, 0]
+    assert pickle.loads(pickle.dumps(groups)).pos.tolist() == [2, 0]

@@ -108,3 +108,23 @@ def test_the_ends_of_integer_types(backend, dtype, reduce):
     backend.check(
         kf.scatter_reduce, *_triples([low, low + 1, 0, 1, 2**32 - 1, high - 1, high], dtype), reduce
     )
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_softmax_of_a_masked_group(backend, log):
+    src, index = backend.put(array([-np.inf, -np.inf, 3, -np.inf])), [0, 0, 1, 1]
+    right = [-np.inf, -np.inf, 0, -np.inf] if log else [0, 0, 1, 0]
+    assert kf.softmax(src, index, log=log).tolist() == right
+    if backend.device:
+        out = kf.softmax(src.requires_grad_(), index, log=log)
+        out.backward(out.new_tensor([1, 2, 3, 0]))
+        assert (out.tolist(), src.grad.tolist()) == (right, [0, 0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gap"), [("float64", 50), ("float64", 20), ("float64", 720), ("float32", 50)]
+)
+def test_a_term_far_below_the_greatest_is_not_lost(forced, dtype, gap):
+    src, right = array([0, -gap], dtype), pytest.approx(np.log1p(np.exp(-gap)), rel=1e-6, abs=0)
+    assert forced.run(kf.aggregate, src, [0, 0], "logsumexp").item() == right
+    assert -forced.run(kf.softmax, src[::-1], [0, 0], log=True)[1].item() == right
