@@ -3,6 +3,7 @@
 import importlib
 import os
 import zlib
+from collections import Counter
 from dataclasses import replace
 
 import hypothesis
@@ -61,8 +62,25 @@ def backend(request):
 
 @pytest.fixture
 def forced(request):
-    """Each back end with its own choice of strategy, then with each one forced wherever it is valid."""
-    yield from _enter(request.param)
+    """Each back end with its own choice of strategy, then with each one forced.
+
+    A `check` that the strategy cannot do is left out. At any other such call the test is skipped.
+    """
+    yield from _enter(replace(request.param, outcomes=Counter()))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    place = item.funcargs.get("forced")
+    try:
+        result = yield
+    except backends.Inapplicable:
+        if place is None:
+            raise
+        pytest.skip("the forced strategy does not apply")
+    if place and place.outcomes["left out"] and not place.outcomes["checked"]:
+        pytest.skip("the forced strategy does not apply")
+    return result
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The places where a test can run, and the data that tests draw."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from mmap import mmap
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 import keyfold as kf
 import reference
 from comparison import BFLOAT16, host
+from keyfold.backends import Inapplicable
 
 REDUCTIONS = ("sum", "prod", "mean", "amin", "amax")
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
@@ -27,6 +29,7 @@ class Backend:
     kernels: str  # what `kf.explain` calls the back end
     device: str | None  # None for NumPy
     strategy: str | None = None
+    outcomes: Counter = field(default_factory=Counter, compare=False)
 
     def __str__(self):
         return self.name if self.strategy is None else f"{self.name}-{self.strategy}"
@@ -68,7 +71,14 @@ class Backend:
         inputs = _arrays((*args[in_place:], *kwargs.values()))
         before = [reference.bits(array) for array in inputs]
         expected = getattr(reference, function.__name__.rstrip("_"))(*args, **kwargs)
-        result = function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except Inapplicable:
+            if self.strategy is None:
+                raise
+            self.outcomes["left out"] += 1
+            return None
+        self.outcomes["checked"] += 1
         if in_place:
             assert result is (None if function is kf.at else args[0])
             result = args[0]

@@ -1,5 +1,6 @@
 """`explain` tells the back end, the plan and the reasons, and runs nothing."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 
 import keyfold as kf
 import reference
+from keyfold import backends
+from keyfold.backends import Inapplicable
 from support import draw, draw_index
 
 CALLS = {
@@ -74,10 +77,27 @@ def test_each_strategy_can_be_forced(forced, rng):
         (kf.index_add, old, 0, forced.run(kf.group, index), src),
         (kf.bincount, index),
         (kf.bincount, index, src[:, 0]),
-        (kf.take, old, index),
-        (kf.group, index),
     ]
-    assert forced.strategy in {None, *(forced.run(kf.explain, *call).plan.strategy for call in calls)}
+    chosen = []
+    for call in calls:
+        with contextlib.suppress(Inapplicable):
+            chosen.append(forced.run(kf.explain, *call).plan.strategy)
+    assert set(chosen) == {forced.strategy} if forced.strategy else len(chosen) == len(calls)
+
+
+def test_a_forced_strategy_that_cannot_apply_raises(backend):
+    target, index = backend.put(np.zeros((3, 2))), np.zeros((1000, 2), int)
+    strategy = {"cpu": "runs", "triton": "direct"}[backend.kernels]
+    with backends.force(backend.kernels, strategy), pytest.raises(Inapplicable, match=strategy):
+        backend.run(kf.scatter_add_, target, 0, index, 1)
+    assert not target.any()
+
+
+def test_the_keys_of_segments_are_no_part_of_the_plan(backend, rng):
+    explanation = backend.run(
+        kf.explain, kf.take, draw(rng, (2, 3)), backend.run(kf.segments, np.array([0, 2, 5]))
+    )
+    assert explanation.plan.strategy == "take"
 
 
 def test_bad_arguments_raise_and_leave_later_calls_running():

@@ -63,13 +63,20 @@ def _load(name: str) -> Any:
 
 @contextmanager
 def force(backend: str = "cpu", strategy: str | None = None) -> Iterator[None]:
-    """For tests: send CPU tensors to `backend`, and have planners use `strategy` wherever it is valid."""
+    """For tests: send CPU tensors to `backend`, and have every reduction use `strategy` or raise."""
     backend_token, strategy_token = _for_cpu_tensors.set(backend), forced_strategy.set(strategy)
     try:
         yield
     finally:
         _for_cpu_tensors.reset(backend_token)
         forced_strategy.reset(strategy_token)
+
+
+class Inapplicable(Exception):
+    """A strategy was forced on a problem that it cannot solve."""
+
+    def __init__(self, strategy: str) -> None:
+        super().__init__(f"the strategy {strategy!r} was forced, but does not apply to this problem")
 
 
 class Plan(Protocol):

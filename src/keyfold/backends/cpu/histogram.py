@@ -101,8 +101,8 @@ class _Counter:
             term = term_type("sum", dtype, src.dtype)
         else:  # narrow counters halve a table; wide ones can be the output itself
             term = UINT32 if DIRECT_RATIO * bins <= entries < 1 << 32 and forced != "direct" else INT64
-        request = Request("sum", term, includes_self=True)
-        self.plan = plan_reduction(form, request, threads, None if forced == "runs" else forced)
+        request = Request("sum", term, includes_self=True, is_histogram=True)
+        self.plan = plan_reduction(form, request, threads, forced)
         self._spec = Spec(form, request, indices, counts=weights is None)
 
     @on_first_use

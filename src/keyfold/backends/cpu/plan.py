@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from keyfold.backends import Inapplicable
 from keyfold.backends.cpu.codegen.machine import LAST_CACHE_BYTES, REGISTER_BYTES
 from keyfold.backends.cpu.kernels.jobs import BLOCK
 from keyfold.dtypes import DType
@@ -10,6 +11,7 @@ from keyfold.form import Form, Operand
 from keyfold.reductions import FLOAT32_TERMS, REDUCTIONS, accumulator_type, is_exact, needs_hits
 
 STRATEGIES = ("direct", "table", "slices", "hash", "runs")
+_FORCED = "it was forced"
 
 # Past this many outputs an entry, visiting every output costs more than hashing every entry.
 SPARSE_RATIO = 16
@@ -59,6 +61,7 @@ class Request(NamedTuple):
     prepared: str | None = None  # "segments", "groups" or "sorted", if the runs are known
     gathers: bool = False
     gather_is_sorted: bool = False  # it is known in the order of the runs
+    is_histogram: bool = False
 
 
 @dataclass(frozen=True)
@@ -151,7 +154,9 @@ def copy_lanes(out: Operand, src: Operand, width: int) -> int:
 
 def plan_reduction(form: Form, request: Request, threads: int, forced: str | None) -> Plan:
     valid = _valid_strategies(form, request)
-    strategy, reason = (forced, "it was forced") if forced in valid else _choose(form, request, valid)
+    if forced and forced not in valid:
+        raise Inapplicable(forced)
+    strategy, reason = (forced, _FORCED) if forced else _choose(form, request, valid)
     if strategy == "runs":
         return _plan_runs(form, request, threads, reason)
     return _plan_stream(form, request, threads, strategy, reason)
@@ -168,7 +173,7 @@ def _valid_strategies(form: Form, request: Request) -> set[str]:
     )
     if form.entries == 1 or (keeps_nothing and loses_nothing and request.reduce != "logsumexp"):
         valid.add("direct")
-    if form.index is None or form.index.batch == form.index.column == 0:
+    if not request.is_histogram and (form.index is None or form.index.batch == form.index.column == 0):
         valid.add("runs")
     return valid
 
@@ -222,9 +227,10 @@ def _plan_stream(form: Form, request: Request, threads: int, strategy: str, reas
     slices = fixed = 1
     if strategy in ("table", "slices"):
         exact = is_exact(request.reduce, request.term)
-        slices = (
-            3 if strategy == "slices" else _table_slices(form, tile, independent, threads if exact else None)
-        )
+        if reason is _FORCED:
+            slices = 3 if strategy == "slices" else 1
+        else:
+            slices = _table_slices(form, tile, independent, threads if exact else None)
         fixed = 1 if exact else slices
         strategy = "slices" if slices > 1 else "table"
         if slices > 1:

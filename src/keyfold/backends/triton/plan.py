@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from keyfold.backends import Inapplicable
 from keyfold.backends.triton import elements, rows, sort, tables, take
 from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.combine import Rule, rule_for
@@ -37,7 +38,7 @@ def plan_scatter(job: Job, chip: Chip, forced: str | None = None) -> Plan:
     """The plan of a `Scatter` or a `Histogram`."""
     recipe, rule = Recipe(chip.most_programs), rule_for(job, chip)
     tally = tally_for(job, rule) if chip.has_atomics and chip.has_float64 else None
-    strategy, reason = settled(job) or _choose(job, chip, tally, forced)
+    strategy, reason = as_forced(settled(job) or _choose(job, chip, tally, forced), forced)
     if tally and strategy in _TABLES:
         _TABLES[strategy](recipe, chip, job, rule_for(job, chip, counts=True), tally)
         return Plan(strategy, (reason, f"terms are kept as integers: {tally.encoding}"), recipe)
@@ -56,6 +57,12 @@ def settled(job: Job) -> tuple[str, str] | None:
     if job.ascends:
         return "sorted", "the index ascends, so one pass checks it and its runs are found by search"
     return None
+
+
+def as_forced(choice: tuple[str, str], forced: str | None) -> tuple[str, str]:
+    if forced and choice[0] != forced:
+        raise Inapplicable(forced)
+    return choice
 
 
 def _choose(job: Job, chip: Chip, tally: Tally | None, forced: str | None) -> tuple[str, str]:

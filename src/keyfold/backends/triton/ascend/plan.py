@@ -56,7 +56,7 @@ def _begin(job: Job, chip: Ascend) -> Schedule:
 def plan_scatter(job: Job, chip: Ascend, forced: str | None = None) -> Plan:
     """The plan of a `Scatter` or a `Histogram`."""
     recipe = _begin(job, chip)
-    strategy, reason = _settled(job) or _choose(job, forced)
+    strategy, reason = portable.as_forced(_settled(job) or _choose(job, forced), forced)
     reasons = [reason]
     if strategy == "empty":
         _record_empty(recipe, chip, job)
