@@ -85,3 +85,30 @@ def test_the_default_thread_count(variable, expected):
         [sys.executable, "-c", program], env=os.environ | {"OMP_NUM_THREADS": variable}
     )
     assert int(output) == expected
+
+
+def test_tensors_keep_to_pytorchs_count_until_keyfolds_is_set():
+    program = """
+import numpy as np, torch, keyfold as kf
+def threads(xp):
+    return kf.explain(kf.bincount, xp.zeros(2**22, dtype=xp.int64), length=4).plan.schedule.threads
+torch.set_num_threads(1)
+print(threads(torch), threads(np))
+kf.set_num_threads(2)
+print(threads(torch), threads(np))
+"""
+    output = subprocess.check_output(
+        [sys.executable, "-c", program], env=os.environ | {"OMP_NUM_THREADS": "3"}
+    )
+    assert output.split() == [b"1", b"3", b"2", b"2"]
+
+
+def test_a_numpy_call_where_no_thread_can_start():
+    program = """
+import threading, numpy as np, torch, keyfold as kf
+threading.stack_size(2**60)
+kf.set_num_threads(2)
+assert kf.bincount(np.arange(2**20) % 4).tolist() == [2**18] * 4
+"""
+    environment = os.environ | {"OMP_STACKSIZE": f"{2**30}G"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)

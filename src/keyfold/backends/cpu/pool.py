@@ -11,8 +11,6 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from numba.core.compiler_lock import global_compiler_lock
-
 from keyfold.backends.cpu import threads
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.records import pack
@@ -97,11 +95,3 @@ class _Helpers:
 
 
 _helpers = functools.lru_cache(maxsize=1)(_Helpers)
-
-if hasattr(os, "register_at_fork"):
-    # A child must not inherit the compiler in the middle of another thread's work.
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )

@@ -1,5 +1,6 @@
 """The three kinds of compiled function: kernels, the helpers inlined into them, and primitives in LLVM IR."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -9,17 +10,24 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 import numba
+from llvmlite.binding import ffi
 from numba import types
+from numba.core.ccallback import CFunc
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.imputils import lower_builtin
 from numba.core.typing.templates import AbstractTemplate, infer_global
 
+from keyfold import forks
+from keyfold.backends.cpu.codegen.cache import CheckedCache
 from keyfold.backends.cpu.codegen.pipeline import KernelCompiler
 from keyfold.backends.cpu.codegen.records import RecordType
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing and raise nothing, so they need neither reference counts nor checks.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "pipeline_class": KernelCompiler}
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+forks.locks += global_compiler_lock, ffi.lib._lock  # LLVM's is also taken alone, by the garbage collector
 
 
 def _register(function: Any, signature_for: Callable[..., Any], lower: Callable[..., Any]) -> None:
@@ -70,7 +78,7 @@ def _inline(helper: Function, parameter_for: Callable[[Any], Any]) -> Function:
     @functools.cache
     def compiled_for(parameters: tuple[Any, ...]) -> Any:
         options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-        dispatcher = numba.njit(**options, **_OPTIONS)(helper)
+        dispatcher = numba.njit(pipeline_class=KernelCompiler, **options, **_OPTIONS)(helper)
         dispatcher.compile(parameters)
         return dispatcher.overloads[parameters]
 
@@ -84,19 +92,25 @@ def _inline(helper: Function, parameter_for: Callable[[Any], Any]) -> Function:
 
 
 @functools.cache
+@global_compiler_lock
 def compiled(kernel: Callable[..., int], variant: Any = None) -> Any:
     """`kernel` as a C function. Its first parameter is a record, which gets the variant."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError(
+            "keyfold's CPU kernels cannot run without Numba's compiler; unset NUMBA_DISABLE_JIT"
+        )
     first, *others = (parameter.annotation for parameter in inspect.signature(kernel).parameters.values())
     parameters = (numba.int64 if kind is int else RecordType(kind) for kind in others)
-    signature = numba.int64(RecordType(first, variant), *parameters)
+    signature = (RecordType(first, variant), *parameters), numba.int64
     # A name of its own gives each variant its own cache file, for which processes do not race. It also
     # stands for the other source files, whose changes Numba would not notice.
     twin = FunctionType(kernel.__code__, kernel.__globals__)
     twin.__qualname__ += "_" + hashlib.sha256(_sources() + repr(variant).encode()).hexdigest()[:24]
-    try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(twin)
-    except (RuntimeError, OSError):  # there is nowhere to write the cache
-        return numba.cfunc(signature, **_OPTIONS)(twin)
+    function = CFunc(twin, signature, {}, dict(_OPTIONS), KernelCompiler)
+    with contextlib.suppress(RuntimeError, OSError):  # there is nowhere to write the cache
+        function._cache = CheckedCache(twin)
+    function.compile()
+    return function
 
 
 @functools.cache
