@@ -7,9 +7,10 @@ from typing import Any
 
 from keyfold import backends
 from keyfold.arrays import Array, Layout, Library, is_array, unbroadcast
-from keyfold.backends import Backend
+from keyfold.backends import Backend, writes
 from keyfold.dtypes import INT64
 from keyfold.faults import MAX_SIZE, BadData, diagnose
+from keyfold.forks import between_forks
 from keyfold.form import Form, Operand, fold
 from keyfold.groups import Groups
 from keyfold.problem import (
@@ -28,6 +29,7 @@ from keyfold.problem import (
 )
 
 
+@between_forks
 def execute(lib: Library, problem: Problem, like: Array) -> Any:
     """Solve a problem on plain arrays, which are on the device of `like`."""
     backend = backends.select(lib.device_type(like))
@@ -46,7 +48,11 @@ def _scatter(lib: Library, backend: Backend, problem: Scatter) -> Any:
     else:
         out = target if problem.in_place else lib.empty_like(target)
     arg = lib.full(out, out.shape, -1, INT64) if problem.return_arg else None
-    _scatter_into(lib, backend, problem, out, arg)
+    try:
+        _scatter_into(lib, backend, problem, out, arg)
+    except KeyboardInterrupt:  # which waits for a kernel to end
+        lib.mark_written(out)
+        raise
     if problem.in_place:
         lib.mark_written(out)
     return out if arg is None else (out, arg)
@@ -85,8 +91,23 @@ def _scatter_into(lib: Library, backend: Backend, problem: Scatter, out: Array, 
         low, high = backend.bounds(lib, replace(index, values=unbroadcast(index.values).reshape(-1)))
         if low < 0 or high >= index.size:
             raise BadData
-    for cut in _slices(form.spare_axis, out):
-        _scatter_into(lib, backend, _map_arrays(problem, cut), cut(out), None if arg is None else cut(arg))
+    if problem.in_place:
+        problem = replace(problem, index=_with_keys(index), gather=gather and _with_keys(gather))
+    cuts = _slices(form.spare_axis, out)
+
+    def each_slice() -> None:
+        for cut in cuts:
+            _scatter_into(
+                lib, backend, _map_arrays(problem, cut), cut(out), None if arg is None else cut(arg)
+            )
+
+    return writes.together(each_slice) if problem.in_place else each_slice()
+
+
+def _with_keys(index: Index) -> Index:
+    """Segments make their keys on demand, which neither happens nor lasts while writes are postponed."""
+    is_segments = isinstance(index.values, Groups) and index.values._order is None
+    return replace(index, values=index.array, ignore=-1) if is_segments else index
 
 
 def _reads_target(lib: Library, problem: Scatter, form: Form) -> bool:
@@ -106,9 +127,15 @@ def _reads_target(lib: Library, problem: Scatter, form: Form) -> bool:
 
 def _with_rows_taken(lib: Library, backend: Backend, problem: Scatter, gather: Index) -> Scatter:
     """The problem on only the rows that it gathers, since the whole source may be as large as the target."""
-    rows, keys = (
-        _take(lib, backend, Take(problem.src, problem.dim, gather)),
-        backend.ravel(lib, Ravel((gather,))),
+    digits = [gather]
+    if problem.index.ignore is not None:  # a leading digit that is 0, or ignored where the index drops
+        kept = backend.ravel(lib, Ravel((replace(problem.index, invalid="skip", ascends=False),)))
+        digits.insert(0, Index(kept.clip(None, 0), 1, gather.name, gather.shape, "skip", -1))
+    keys = backend.ravel(lib, Ravel(tuple(digits)))
+    rows = _take(
+        lib,
+        backend,
+        Take(problem.src, problem.dim, replace(gather, values=keys, invalid="skip", ignore=None)),
     )
     places = lib.xp.where(keys < 0, -1, lib.arange(keys, len(keys)))
     return replace(problem, src=rows, gather=Index(places, len(keys), gather.name, gather.shape, "skip"))

@@ -6,6 +6,7 @@ the last cache where the whole source would not. Columns are independent, so no 
 
 from dataclasses import replace
 
+from keyfold.backends import writes
 from keyfold.backends.cpu.copying import Copy
 from keyfold.backends.cpu.launch import flat, scratch
 from keyfold.backends.cpu.plan import Plan
@@ -40,16 +41,22 @@ class BlockedReduction:
             narrow_spec = spec._replace(form=narrow, gather=(gather, spec.gather[1]))
             pack = Copy(packed, form.src, 1, form.rows, width, threads)
             self._steps[width] = pack, RunReduction(narrow_spec, narrow_plan, None, visits_all)
-        self._block = block
+        self._block, self._in_place = block, spec.request.in_place
 
     def __call__(self, found: Found, gather: int, arrays: Arrays) -> None:
+        if self._in_place:
+            return writes.together(lambda: self._reduce(found, gather, arrays))
+        self._reduce(found, gather, arrays)
+
+    def _reduce(self, found: Found, gather: int, arrays: Arrays) -> None:
         form, (src, weights, out, base, _), order = self._form, arrays, found[3]
         per_entry, owners = {"gather": gather, "weights": weights}, {}
         for name, (reorder, dtype) in self._reorderings.items():
             owners[name], address = scratch(form.entries * dtype.itemsize)
             reorder(order, per_entry[name], address)
             per_entry[name] = address
-        _owner, packed = scratch(self._block_bytes)
+        owners["block"], packed = scratch(self._block_bytes)
+        found = (*found[:4], (found, owners))
         for column in range(0, form.width, self._block):
             pack, reduce = self._steps[min(self._block, form.width - column)]
             pack(packed, src + column * form.src.column)

@@ -36,4 +36,4 @@ class Copy:
     def __call__(self, out: int, src: int) -> None:
         job = self._template[:]
         job[OUT], job[SRC] = out, src
-        self._launch(job)
+        self._launch.write(job)

@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from keyfold.arrays import Array, Library, ndarrays
+from keyfold.backends import writes
 from keyfold.backends.cpu import pool
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access
@@ -19,6 +20,7 @@ from keyfold.backends.cpu.kernels import keys
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Job, Reader, Reading, Split, Strided
 from keyfold.backends.cpu.plan import ceil_div, slices_for, threads_for
 from keyfold.dtypes import DType
+from keyfold.faults import BadData
 from keyfold.form import Operand, byte_range
 from keyfold.problem import Index
 
@@ -62,6 +64,22 @@ class Launch:
         job[:5] = self._head
         self._run(job.buffer_info()[0])
         return not job[FOUND_BAD]
+
+    def write(self, job: "array[int]", owners: Any = None) -> None:
+        """Run all tasks of a kernel that writes the output, unless writes are postponed."""
+        if writes.postponed.get() is not None:
+            return writes.write([self.step(job, owners)])
+        job[:5] = self._head
+        self._finish(job, owners)
+
+    def step(self, job: "array[int]", owners: Any) -> writes.Step:
+        """`owners` keep the job's memory alive. Its tasks stay claimed, so a second run finds none."""
+        return functools.partial(self._finish, self._head + job[5:], owners)
+
+    def _finish(self, job: "array[int]", owners: Any) -> None:
+        self._run(job.buffer_info()[0])
+        if job[FOUND_BAD]:
+            raise BadData
 
 
 class on_first_use(Generic[Value]):

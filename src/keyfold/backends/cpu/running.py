@@ -1,7 +1,8 @@
 """Launches the strategy that reduces run by run."""
 
+from keyfold.backends import writes
 from keyfold.backends.cpu.codegen.memory import Access, Cover
-from keyfold.backends.cpu.kernels import runs
+from keyfold.backends.cpu.kernels import runs, survey
 from keyfold.backends.cpu.kernels.jobs import Reader, Runs
 from keyfold.backends.cpu.launch import (
     GATHER,
@@ -20,10 +21,12 @@ from keyfold.backends.cpu.plan import (
     ceil_div,
     power_of_two,
     short_state_bytes,
+    threads_for,
 )
 from keyfold.backends.cpu.reduction import Arrays, Output, Spec, tables_of, terms_folding
 from keyfold.backends.cpu.sorting import COUNT, ORDER, OUTPUTS, STARTS, Found
 from keyfold.dtypes import DType, position_type
+from keyfold.reductions import FLOAT32_TERMS
 
 _LONG_RUNS, _FINISH = field("status.long_runs"), field("finish")
 
@@ -80,6 +83,11 @@ class RunReduction:
         short = self._terms._replace(wide=strips > 1 or schedule.batches > 1, knows_hits=True)
         self._short = Launch(runs.reduce_short_runs, output.writing(short), self._tasks, schedule.threads)
         self._scratch_bytes = tables.bytes * (2 * (form.entries // piece_length + 1) + self._short.threads)
+        # In place, what long runs need must be compiled and allocated before the short ones are written.
+        self._survey = None
+        if spec.request.in_place and form.entries > FLOAT32_TERMS:
+            threads = threads_for(8 * min(form.size, form.entries), schedule.threads)
+            self._survey = Launch(survey.find_long_runs, None, threads, threads)
 
     @on_first_use
     def _long(self) -> tuple[Launch, Launch, int]:
@@ -97,11 +105,17 @@ class RunReduction:
         job[STARTS], job[COUNT], job[OUTPUTS], job[ORDER], _ = found
         job[GATHER] = gather
         self._output.start(job, arrays)
-        self._short(job)
+        if self._survey:
+            self._survey(job)
+        if not job[_LONG_RUNS]:
+            self._short.write(job, found)
+            if self._survey or not job[_LONG_RUNS]:
+                return
+        reduce, merge, job[_FINISH] = self._long
+        owner, job[TABLES] = scratch(self._scratch_bytes)
+        if self._survey:
+            return writes.write([each.step(job, (found, owner)) for each in (self._short, reduce, merge)])
+        job[_LONG_RUNS] = 0
+        reduce(job)
         if job[_LONG_RUNS]:
-            reduce, merge, job[_FINISH] = self._long
-            _owner, job[TABLES] = scratch(self._scratch_bytes)
-            job[_LONG_RUNS] = 0
-            reduce(job)
-            if job[_LONG_RUNS]:
-                merge(job)
+            merge(job)

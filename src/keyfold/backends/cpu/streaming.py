@@ -87,12 +87,10 @@ class Stream:
         set_indices(job, indices)
         job[GATHER] = indices[-1]
         self._output.start(job, arrays)
-        if self._scratch_bytes:
-            _owner, job[TABLES] = scratch(self._scratch_bytes)
-        if not self._reduce(job):
+        owner, job[TABLES] = scratch(self._scratch_bytes) if self._scratch_bytes else (None, 0)
+        if self._merge and not self._reduce(job):
             raise BadData
-        if self._merge:
-            self._merge(job)
+        (self._merge or self._reduce).write(job, owner)
         return job[HIGHEST]
 
 

@@ -12,7 +12,9 @@ import triton.language as tl
 from triton.compiler import ASTSource
 from triton.runtime import interpreter
 
+from keyfold import forks
 from keyfold.arrays import Array, tensors
+from keyfold.backends import writes
 from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.flag import flag_for
 from keyfold.backends.triton.jit import INTERPRETING, element_type
@@ -26,8 +28,7 @@ Runner = Callable[[Addresses], None]
 def run(recipe: Recipe, chip: Chip, device: torch.device, *arrays: Array) -> None:
     """Run the steps on the current stream of `device`. The arrays are those from `Slot.OUT` onwards."""
     if device.type != "cpu" and device.index != torch.accelerator.current_device_index():
-        with torch.accelerator.device_index(device.index):
-            return run(recipe, chip, device, *arrays)
+        return _on(device, run, recipe, chip, device, *arrays)
     # The allocator hands a freed workspace only to later work on this stream, so nothing need keep it alive.
     workspace = torch.empty(recipe.workspace, dtype=torch.uint8, device=device) if recipe.workspace else None
     flag = flag_for(chip, device) if recipe.checked_after else None
@@ -42,19 +43,36 @@ def run(recipe: Recipe, chip: Chip, device: torch.device, *arrays: Array) -> Non
             else:
                 step.function(*(_tensor(arg, slots) if type(arg) is Buffer else arg for arg in step.args))
 
+    early, is_postponed = recipe.writes_from, writes.postponed.get() is not None
+    if early is None:
+        early = 0 if is_postponed and flag is None else len(recipe.steps)
     if flag is None:
-        return start(recipe.steps)
-    # Whatever leaves the caller's arrays alone is queued behind the check, and runs during the wait.
-    early = len(recipe.steps) if recipe.writes_from is None else recipe.writes_from
-    try:
-        start(recipe.steps[: recipe.checked_after])
-        flag.mark()
-        start(recipe.steps[recipe.checked_after : early])
-    except BaseException:
-        flag.abandon()
-        raise
-    flag.wait()
-    start(recipe.steps[early:])
+        start(recipe.steps[:early])
+    else:
+        # Whatever leaves the caller's arrays alone is queued behind the check, and runs during the wait.
+        try:
+            start(recipe.steps[: recipe.checked_after])
+            flag.mark()
+            start(recipe.steps[recipe.checked_after : early])
+        except BaseException:
+            flag.abandon()
+            raise
+        flag.wait()
+    late = recipe.steps[early:]
+    for step in late if is_postponed else late[1:]:  # none may fail to compile after another has written
+        if isinstance(step, Launch):
+            _runner(step, variant)
+    if not is_postponed:
+        return start(late)
+    once = [late]
+    writes.write([lambda: _on(device, start, once.pop() if once else ())])
+
+
+def _on(device: torch.device, function: Callable[..., None], *args: Any) -> None:
+    if device.type == "cpu":
+        return function(*args)
+    with torch.accelerator.device_index(device.index):
+        function(*args)
 
 
 def _tensor(buffer: Buffer, slots: Sequence[Any]) -> torch.Tensor:
@@ -67,10 +85,13 @@ def _tensor(buffer: Buffer, slots: Sequence[Any]) -> torch.Tensor:
 
 def launch(step: Launch, addresses: Addresses, variant: tuple[int | None, bool]) -> None:
     """Start one kernel. `variant` is the device's number, and whether all addresses are multiples of 16."""
-    runner = step.runners.get(variant)
-    if runner is None:
-        runner = step.runners[variant] = _interpreted(step) if INTERPRETING else _compiled(step, *variant)
-    runner(addresses)
+    (step.runners.get(variant) or _runner(step, variant))(addresses)
+
+
+def _runner(step: Launch, variant: tuple[int | None, bool]) -> Runner:
+    if variant not in step.runners:
+        step.runners[variant] = _interpreted(step) if INTERPRETING else _compiled(step, *variant)
+    return step.runners[variant]
 
 
 def _map(function: Callable[[Any], Any], arg: Any) -> Any:
@@ -181,6 +202,7 @@ def _expression(text: str) -> Callable[..., tuple[Any, ...]]:
 
 
 _interpreter_lock = threading.Lock()  # the interpreter keeps its state in globals
+forks.locks.append(_interpreter_lock)
 
 
 def _interpreted(step: Launch) -> Runner:
