@@ -63,7 +63,9 @@ class Library(Hashable, Protocol):
         """Whether a check of the array may be read back, rather than asserted on its device."""
 
     def assert_async(self, condition: Array, message: str) -> None: ...
-    def check_writable(self, array: Array, name: str) -> None: ...
+    def check_writable(self, array: Array, name: str) -> None:
+        """`array` is the caller's own, not what `adopt` made of it."""
+
     def mark_written(self, array: Array) -> None: ...
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from keyfold.arrays import foreign
 from keyfold.dtypes import BFLOAT16, BY_NAME, COMPLEX128, FLOAT64, INT64, UINT64, DType
 
 xp = np
@@ -17,33 +18,7 @@ _read_pointer = ctypes.c_size_t.from_address
 
 
 def adopt(value: Any, name: str, like: Any = None) -> ndarray:
-    if type(value) is ndarray:
-        return value
-    from keyfold import arrays
-
-    if arrays.is_tensor(value):
-        tensors = arrays.library(value)
-        if tensors.is_traced([value.resolve_conj().resolve_neg()]):
-            raise TypeError(f"{name} is a tensor that needs gradients, but the result is a NumPy array")
-        return tensors.to_host(tensors.adopt(value, name, value))
-    if _holds_lazy(value):
-        raise TypeError(f"{name} is a lazy array, which this call does not support; compute it first")
-    if isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill or compress it first")
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} is ragged: its rows differ in length") from error
-    if array.dtype.kind in "OSU":
-        raise TypeError(f"{name} must hold numbers of a machine type, got {type(value).__name__}")
-    return array
-
-
-def _holds_lazy(value: Any) -> bool:
-    # In a list of numbers, only the first is looked at.
-    if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
-        return any(_holds_lazy(item) for item in value)
-    return hasattr(value, "__dask_graph__")
+    return value if type(value) is ndarray else foreign.read(value, name)
 
 
 def dtype_of(array: ndarray) -> DType:
@@ -158,6 +133,8 @@ def assert_async(condition: Any, message: str) -> None:
 
 
 def check_writable(array: ndarray, name: str) -> None:
+    if type(array) is not ndarray and isinstance(array, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would not follow a write; pass its data")
     if not array.flags.writeable:
         raise ValueError(f"{name} is read-only")
 

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from keyfold.arrays import ndarrays
+from keyfold.arrays import foreign, ndarrays
 from keyfold.dtypes import BFLOAT16, BY_NAME, FLOAT32, FLOAT64, INT64, UINT64, DType
 
 xp = torch
@@ -18,19 +18,25 @@ shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 NATIVE = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
 _FROM_NATIVE = {native: dtype for dtype, native in NATIVE.items()}
+# The tensor subclasses of these packages override `__torch_function__` only to pass labels on.
+_LABELLING_PACKAGES = ("torch", "torchvision", "monai", "fastai")
 
 
 def adopt(value: Any, name: str, like: Tensor) -> Tensor:
     if not isinstance(value, Tensor):
         if torch.compiler.is_dynamo_compiling():
-            return _from_traced(value, like)
+            return _from_traced(foreign.unwrap(value, name), like)
         return _from_host(ndarrays.adopt(value, name)).to(like.device)
     if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
-    if type(value) is not Tensor and _hides_its_storage(value):
-        if not value.is_floating_point() and hasattr(value, "as_tensor"):  # PyG's `Index` and `EdgeIndex`
-            return adopt(value.as_tensor(), name, like)
-        raise TypeError(f"{name} is a {type(value).__name__}; pass the plain tensor that it holds")
+    if type(value) is not Tensor and not is_symbolic(value):
+        if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            if not value.is_floating_point() and hasattr(value, "as_tensor"):  # PyG's `Index` and `EdgeIndex`
+                return adopt(value.as_tensor(), name, like)
+            raise TypeError(f"{name} is a {type(value).__name__}; pass the plain tensor that it holds")
+        if type(value).__torch_function__.__module__.partition(".")[0] not in _LABELLING_PACKAGES:
+            raise foreign.own_arithmetic(value, name, "its as_subclass(torch.Tensor)")
+    check_storage(value, name)
     if value is not like and not (value.is_cpu and like.is_cpu) and value.device != like.device:
         if value.ndim or not value.is_cpu:
             raise ValueError(f"{name} is on {value.device}, but the result is on {like.device}")
@@ -38,8 +44,22 @@ def adopt(value: Any, name: str, like: Tensor) -> Tensor:
     return value
 
 
-def _hides_its_storage(tensor: Tensor) -> bool:
-    return not is_symbolic(tensor) and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+def check_storage(tensor: Tensor, name: str) -> None:
+    """A storage can be shrunk under its tensors, as FSDP does to free a parameter."""
+    if torch.compiler.is_dynamo_compiling() or (type(tensor) is not Tensor and is_symbolic(tensor)):
+        return
+    try:
+        held = tensor.untyped_storage().nbytes()
+    except RuntimeError:  # a transform's wrapper has none
+        return
+    start = tensor.storage_offset()
+    if not start and tensor.nbytes <= held and tensor.is_contiguous():
+        return
+    end = start + 1
+    for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        end += (length - 1) * stride
+    if end * tensor.itemsize > held and tensor.numel() and not tensor._is_zerotensor():
+        raise ValueError(f"the storage of {name} was freed or shrunk: it has only {held} bytes")
 
 
 def _from_traced(value: Any, like: Tensor) -> Tensor:
@@ -101,7 +121,10 @@ def decode(layout: tuple[Any, tuple[int, ...], tuple[int, ...]]) -> tuple[DType,
 
 
 def address(array: Tensor) -> int:
-    return array.data_ptr()
+    start = array.data_ptr()
+    if not start:  # a tensor that a graph or a backward pass brings was not adopted just now
+        check_storage(array, "a tensor")
+    return start
 
 
 def empty(like: Tensor, shape: tuple[int, ...], dtype: DType) -> Tensor:
@@ -116,7 +139,7 @@ def full(like: Tensor, shape: tuple[int, ...], value: complex, dtype: DType) -> 
     native = NATIVE[dtype]
     if dtype.kind == "f" and torch.finfo(native).max < abs(value) < float("inf"):
         # `torch.full` refuses a value that it would have to round to the largest number or to infinity.
-        return torch.full(shape, value, dtype=torch.float64).to(native).to(like.device)
+        return torch.full(shape, value, dtype=torch.float64, device="cpu").to(native).to(like.device)
     return torch.full(shape, value, dtype=native, device=like.device)
 
 
@@ -209,7 +232,14 @@ def assert_async(condition: Tensor, message: str) -> None:
 
 
 def check_writable(array: Tensor, name: str) -> None:
-    """Tensors have no read-only flag."""
+    if (
+        not torch.compiler.is_dynamo_compiling()
+        and array.is_inference()
+        and not torch.is_inference_mode_enabled()
+    ):
+        raise RuntimeError(
+            f"{name} is an inference tensor, which only inference mode may write; clone it first"
+        )
 
 
 def check_recordable(target: Tensor) -> None:
