@@ -6,6 +6,7 @@ the chunking alone, and are finished once.
 """
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from keyfold.reductions import REDUCTIONS, accumulator_type, fill_is_identity, o
 
 _FAN_IN = 8  # given to Dask, whose default can be configured; the tree's shape fixes the bits
 _LIMB_BITS = 22  # an integer mean sums its terms in three parts, which cannot overflow below 2**41 terms
+_CHECKED = "keyfold-check"
 _POSITION = re.compile(r"(?<=\[)[\d, ]+(?=\] = )")
 
 
@@ -50,17 +52,43 @@ class LazyArrays:
         if not isinstance(value, da.Array):
             return ndarrays.adopt(value, name)
         if type(value._meta) is not ndarray:
-            raise TypeError(f"{name} must have plain NumPy chunks, got {type(value._meta).__name__}")
+            raise TypeError(
+                f"{name} must have plain NumPy chunks, got {type(value._meta).__name__}; convert or fill them"
+            )
         if math.isnan(value.size):
             raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes() first")
-        return value
+        return value if value.name.startswith(_CHECKED) else _with_checks(value, name)
 
     def broadcast_to(self, scalar: Array, shape: Shape) -> Array:
         """Only gives the rank. Each chunk broadcasts for itself, so that nothing large is sent to it."""
-        return scalar.reshape((1,) * len(shape))
+        return scalar[(None,) * len(shape)] if shape else scalar
 
     def solve(self, problem: Histogram | Scatter) -> da.Array:
         return _histogram(problem) if isinstance(problem, Histogram) else _scatter(problem)
+
+
+def _with_checks(array: da.Array, name: str) -> da.Array:
+    """Dask takes the declared type and shape of a chunk on trust, and cuts and joins chunks by them."""
+    axes = tuple(range(array.ndim))
+    lengths = [item for axis in axes for item in (_one_each(array.chunks[axis]), (axis,))]
+    check = functools.partial(_checked, name, array.dtype)
+    return da.blockwise(
+        check, axes, array, axes, *lengths, align_arrays=False, meta=array._meta, token=_CHECKED
+    )
+
+
+def _checked(name: str, dtype: np.dtype, block: Any, *lengths: ndarray) -> ndarray:
+    chunk, shape = ndarrays.adopt(block, f"a chunk of {name}"), tuple(each.item() for each in lengths)
+    if chunk.dtype.name != dtype.name:
+        raise TypeError(f"a chunk of {name} has type {chunk.dtype}, but {dtype} was declared")
+    if chunk.shape != shape:
+        raise ValueError(f"a chunk of {name} has shape {chunk.shape}, but {shape} was declared")
+    return chunk
+
+
+def _one_each(numbers: Any) -> da.Array:
+    """Gives each chunk along an axis its own number."""
+    return da.from_array(np.array(numbers, np.int64), chunks=1)
 
 
 def _histogram(problem: Histogram) -> da.Array:
@@ -113,7 +141,8 @@ def _scatter(problem: Scatter) -> da.Array:
             keys = replace(index, values=problem.index.array, invalid="skip")  # the terms' pass checks them
             hits = _histogram(Histogram((keys,), (0,), None, INT64, False))
         out = _finish(functools.partial(_finished, facts.divides, fill), result, *parts, hits)
-    return da.moveaxis(out, -1, dim)
+    last = out.ndim - 1
+    return out if dim == last else out.transpose((*range(dim), last, *range(dim, last)))
 
 
 def _reduce_chunk(step: Scatter, keys: ndarray, src: ndarray, weights: ndarray | None = None) -> ndarray:
@@ -166,14 +195,14 @@ def _reduce(
 
     The shape of a partial and of the result is that of the axes that are kept, then `sizes`.
     """
-    pairs = [item for array, axes in operands for item in (_chunked(array), axes)]
-    chunks, arrays = da.unify_chunks(*pairs)
-    pairs[::2] = arrays
+    chunks = _common_chunks(operands)
+    pairs = [item for array, axes in operands for item in (_cut(array, [chunks[i] for i in axes]), axes)]
     indexed = operands[0][1]
     for axis in indexed:
-        pairs += [da.from_array(np.cumsum((0, *chunks[axis][:-1])), chunks=1), (axis,)]
+        pairs += [_one_each(np.cumsum((0, *chunks[axis][:-1]))), (axis,)]
     rank, native = len(chunks), ndarrays.native(dtype)
     table_axes = dict(enumerate(sizes, start=rank))
+    meta = np.empty((0,) * (rank + len(sizes)), native)
     partials = da.blockwise(
         functools.partial(_located, chunk, len(indexed), dims),
         (*range(rank), *table_axes),
@@ -181,19 +210,42 @@ def _reduce(
         new_axes=table_axes,
         adjust_chunks={axis: 1 if axis in dims else chunks[axis] for axis in range(rank)},
         align_arrays=False,
-        meta=np.empty(0, native),
+        meta=meta,
         token="keyfold-partial",
     )
     merged = functools.partial(_merged, merge)
-    meta = np.empty(0, native)
     return da.reduction(
         partials, merged, merged, dims, dtype=native, split_every=_FAN_IN, name="keyfold-merge", meta=meta
     )
 
 
-def _chunked(array: Array) -> da.Array:
-    """An array in memory starts as one chunk, so that it takes on the chunks of the others."""
-    return array if isinstance(array, da.Array) else da.from_array(array, chunks=-1)
+def _common_chunks(operands: list[tuple[Array, Shape]]) -> list[Shape]:
+    """Each axis, cut wherever an array is. `da.unify_chunks` is absent when Dask plans queries."""
+    found: dict[int, set[Shape]] = {}
+    for array, axes in operands:
+        own = array.chunks if isinstance(array, da.Array) else [(length,) for length in array.shape]
+        for axis, lengths in zip(axes, own, strict=True):
+            found.setdefault(axis, set()).add(lengths)
+    common = []
+    for _, options in sorted(found.items()):
+        full = [each for each in options if sum(each) != 1] or list(options)  # the others broadcast
+        cuts = sorted({0}.union(*map(itertools.accumulate, full)))
+        merged = tuple(stop - start for start, stop in itertools.pairwise(cuts)) or (0,)
+        divided = [each for each in full if len(each) > 1]
+        common.append(divided[0] if len(divided) == 1 else merged)  # one chunking keeps its empty chunks
+    return common
+
+
+def _cut(array: Array, common: list[Shape]) -> da.Array:
+    chunks = tuple(
+        each if sum(each) == length else (1,) for each, length in zip(common, array.shape, strict=True)
+    )
+    if not isinstance(array, da.Array):
+        return da.from_array(array, chunks)
+    if array.chunks == chunks:
+        return array
+    # Dask leaves the chunks of an empty array as they are.
+    return array.rechunk(chunks) if array.size else da.from_array(np.empty(array.shape, array.dtype), chunks)
 
 
 def _located(chunk: Callable[..., ndarray], rank: int, dims: Shape, *blocks: ndarray) -> ndarray:
@@ -222,8 +274,10 @@ def _merged(merge: str, partials: ndarray, axis: Shape, keepdims: bool) -> ndarr
 
 
 def _finish(function: Callable[..., ndarray], result: DType, *parts: da.Array) -> da.Array:
-    finish = functools.partial(function, result)
-    return da.map_blocks(finish, *parts, meta=np.empty(0, ndarrays.native(result)), token="keyfold-finish")
+    axes = tuple(range(parts[0].ndim))
+    pairs = [item for part in parts for item in (part, axes[len(axes) - part.ndim :])]
+    finish, meta = functools.partial(function, result), np.empty((0,) * len(axes), ndarrays.native(result))
+    return da.blockwise(finish, axes, *pairs, align_arrays=False, meta=meta, token="keyfold-finish")
 
 
 def _finished(divides: bool, fill: complex, result: DType, *parts: ndarray) -> ndarray:
@@ -231,7 +285,7 @@ def _finished(divides: bool, fill: complex, result: DType, *parts: ndarray) -> n
     total, counts = totals[0], np.maximum(hits, 1)
     if divides and not result.inexact:
         limbs = (limb.astype(object) << _LIMB_BITS * number for number, limb in enumerate(totals))
-        total = sum(limbs) // counts.astype(object)
+        total = (sum(limbs) // counts.astype(object) % 2**64).astype(np.uint64)  # the result's cast wraps it
     elif divides:  # part by part: a complex division would turn an infinity into NaN
         total = (total[..., None].view(np.float64) / counts[..., None]).view(total.dtype)[..., 0]
     return np.where(hits > 0, _rounded(result, total), _rounded(result, np.array(fill)))

@@ -32,8 +32,14 @@ REFUSED = {
     "gather= is not supported": (TypeError, lambda: kf.aggregate(SRC, KEYS, size=10, gather=KEYS)),
     "gather is a lazy array": (TypeError, lambda: kf.aggregate(VALUES, KEYS, gather=INDEX)),
     "return_arg= is not": (TypeError, lambda: kf.aggregate(SRC, INDEX, "amax", size=4, return_arg=True)),
-    "unknown size": (ValueError, lambda: kf.bincount(INDEX[INDEX > 0], length=4)),
-    "MaskedArray": (TypeError, lambda: kf.bincount(da.ma.masked_equal(INDEX, 0), length=4)),
+    "unknown size": (
+        ValueError,
+        lambda: kf.bincount(INDEX.map_blocks(np.unique, chunks=((np.nan,) * 2,), meta=KEYS), length=4),
+    ),
+    "MaskedArray": (
+        TypeError,
+        lambda: kf.bincount(INDEX.map_blocks(np.ma.array, meta=np.ma.array(KEYS)), length=4),
+    ),
     "must hold integers": (TypeError, lambda: kf.bincount(SRC, length=4)),
     "9 entries, but there are 10": (ValueError, lambda: kf.aggregate(SRC, INDEX[1:], size=4)),
 }
@@ -78,4 +84,25 @@ def test_a_bad_index_is_named_by_its_position_in_the_whole():
         (kf.bincount((grid * 0, grid), length=(5, 5)), IndexError, r"input\[1\]\[3, 23\] = 9"),
     ]:
         with pytest.raises(error, match=message):
+            result.compute(scheduler="sync")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda chunk: np.ma.masked_equal(chunk, 1), TypeError, "has masked entries"),
+        (lambda chunk: chunk + 0.5, TypeError, "has type float64, but int64 was declared"),
+        (lambda chunk: chunk[:1], ValueError, r"has shape \(1,\), but \(5,\) was declared"),
+        (lambda chunk: np.tile(chunk, 2), ValueError, r"has shape \(10,\), but \(5,\) was declared"),
+    ],
+)
+def test_chunks_that_are_not_as_declared(spoil, error, message):
+    spoilt = da.from_array(KEYS, 5).map_blocks(spoil, meta=KEYS[:0])
+    for name, result in [
+        ("src", kf.aggregate(spoilt, KEYS, size=10)),
+        ("src", kf.aggregate(spoilt, da.from_array(KEYS, 3), size=10)),  # cut again before it is reduced
+        ("weights", kf.bincount(KEYS, spoilt, length=10)),
+        ("input", kf.bincount(spoilt, length=10)),
+    ]:
+        with pytest.raises(error, match=f"a chunk of {name} {message}"):
             result.compute(scheduler="sync")

@@ -133,3 +133,52 @@ def test_a_chunk_takes_one_thread(monkeypatch, set_threads):
     kf.bincount(lazy(np.arange(ENTRIES)), length=ENTRIES).compute()
     assert set(seen) == {1}
     assert kf.get_num_threads() == 4
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "keys"),
+    [
+        ((0, 1), (2,), (1,)),
+        ((1,), (0, 1), (0, 1)),
+        ((1, 0), (1, 0), (0, 1)),
+        ((2, 0, 1), (0, 1), (0, 1, 2)),
+        ((0, 0), (1, 1), (0,)),
+        ((0,), (0, 0), (0, 0, 0)),
+    ],
+    ids=str,
+)
+def test_empty_chunks_on_short_axes(rows, columns, keys):
+    src, index = np.ones((sum(rows), sum(columns)), "float32"), np.zeros(sum(rows), "int64")
+    for given in (index, lazy(index, (keys,))):
+        result = kf.aggregate(
+            lazy(src, (rows, columns)), given, "mean", size=2, weights=np.full(len(index), 2, "float32")
+        )
+        reference.check(result.compute(), reference.aggregate(2 * src, index, "mean", size=2))
+    counts = kf.bincount(lazy(index, (keys,)), lazy(index + 1.0, (rows,)), length=2)
+    assert counts.compute().tolist() == [len(index), 0]
+
+
+def test_chunks_with_nothing_masked_are_read():
+    src = lazy(np.arange(4.0), 2).map_blocks(np.ma.array, meta=np.empty(0))
+    assert kf.aggregate(src, [0, 0, 1, 1], size=2).compute().tolist() == [1, 5]
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "reduce", "options", "right"),
+    [
+        ([60000] * 3, "uint16", "sum", {}, 180000),
+        ([True] * 3, "bool", "sum", {}, 3),
+        ([1, 1], "int8", "amax", {"weights": np.array([200, 100])}, 200),
+        ([100, 100], "int8", "amin", {"weights": np.int8([2, 1]), "dtype": "int8"}, 100),
+        ([100, -100], "int8", "mean", {"weights": np.int8([3, 2]), "dtype": "int8"}, 50),
+        ([-100, -100], "int8", "mean", {"weights": np.int8([3, 2]), "dtype": "int8"}, 6),  # -250, wrapped
+        ([np.nan, np.nan], "float32", "mean", {"nan": "omit"}, np.nan),
+        ([np.nan, np.nan], "float32", "amax", {"nan": "omit"}, np.nan),
+        ([0, -50], "float64", "logsumexp", {}, np.exp(-50)),
+    ],
+)
+def test_chunks_of_one_term_give_what_numpy_does(values, dtype, reduce, options, right):
+    src, index = np.array(values, dtype), np.zeros(len(values), "int64")
+    result = kf.aggregate(lazy(src, 1), index, reduce, size=2, **options).compute()
+    np.testing.assert_array_equal(result, kf.aggregate(src, index, reduce, size=2, **options), strict=True)
+    np.testing.assert_allclose(result[0], right, rtol=1e-12)
