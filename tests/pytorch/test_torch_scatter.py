@@ -6,6 +6,7 @@ import math
 import subprocess
 import sys
 import types
+from inspect import signature
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ MEANINGS = {
     "std": lambda terms: ((terms - terms.mean()).square().sum() / (max(len(terms) - 1, 1) + 1e-6)).sqrt(),
 }
 SEGMENT = ("sum", "add", "mean", "min", "max")
+CALLABLES = [name for name in ts.__all__ if callable(getattr(ts, name))]
 
 
 def draw(*shape):
@@ -112,6 +114,33 @@ def test_softmax(index):
     assert_close(ts.scatter_softmax(src, index, 0), logs.exp())
 
 
+@pytest.mark.parametrize("index", [T([0, 0, 1, 1]), T([[0, 1], [0, 1], [1, 0], [1, 0]])])
+@pytest.mark.parametrize(("log", "nothing", "half"), [(False, 0, 0.5), (True, -INF, -math.log(2))])
+def test_softmax_of_only_minus_infinity(index, log, nothing, half):
+    src = T([[-INF] * 2] * 2 + [[1, 1]] * 2, dtype=torch.float64, requires_grad=True)
+    found = (ts.scatter_log_softmax if log else ts.scatter_softmax)(src, index, 0)
+    assert_close(found, T([[nothing] * 2] * 2 + [[half] * 2] * 2, dtype=src.dtype))
+    found.backward(torch.arange(8.0).view(4, 2))
+    assert src.grad[:2].tolist() == [[0, 0]] * 2
+    assert src.grad[3].tolist() == pytest.approx([1 if log else 0.5] * 2)
+
+
+def test_a_logarithm_near_zero_keeps_its_digits():
+    src, index = T([[0, 0], [-50, -50]], dtype=torch.float64), T([[0, 1], [0, 1]])
+    found = [
+        -ts.scatter_log_softmax(src, index, 0)[0, 0],
+        -ts.scatter_log_softmax(src, index[:, 0], 0)[0, 0],
+        ts.scatter_logsumexp(src, index, 0)[0, 0],
+        ts.scatter_logsumexp(src[1:], index[1:], 0, src.new_zeros(2, 2))[0, 0],
+    ]
+    assert torch.stack(found).tolist() == pytest.approx([math.exp(-50)] * 4, rel=1e-12, abs=0)
+
+
+def test_sums_keep_the_type_of_the_source():
+    src = T([200, 100], dtype=torch.uint8)
+    assert_close(ts.scatter_sum(src, T([0, 0])), T([44], dtype=torch.uint8))
+
+
 @pytest.mark.parametrize(
     ("name", "expected", "arg"),
     [
@@ -173,6 +202,27 @@ def test_biased_std():
     assert_close(ts.scatter_std(T([1.0, 3.0]), T([0, 0]), unbiased=False), T([1.0]))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "scales"),
+    [(torch.float32, [1e20, 1e-25, 1, 1e38, 2e-38]), (torch.float64, [1e200, 1e-200, 1, 5e307, 3e-308])],
+    ids=str,
+)
+def test_std_of_terms_whose_squares_are_out_of_range(dtype, scales):
+    scales, index = T(scales, dtype=dtype), torch.arange(5).repeat_interleave(3)
+    src = (scales[:, None] * T([1, 2, 3])).flatten().requires_grad_()
+    found = ts.scatter_std(src, index)
+    assert_close(found, scales, rtol=1e-5, atol=0)
+    assert_close(
+        torch.autograd.grad(found.sum(), src)[0], T([-0.5, 0, 0.5] * 5, dtype=dtype), rtol=0, atol=1e-5
+    )
+
+
+def test_std_with_an_out_of_another_magnitude():
+    src, out = T([1e-25, 3e-25, 1e30, 1e30, 1e20, 3e20]), T([4.0, 1e-20, 1])
+    ts.scatter_std(src, T([0, 0, 1, 1, 2, 2]), out=out)
+    assert_close(out, T([2, 1e-10, math.sqrt(2) * 1e20]), rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("how", SEGMENT)
 def test_empty_inputs(how):
     src, index = torch.zeros(0, 2, requires_grad=True), T([], dtype=torch.int64)
@@ -216,7 +266,7 @@ def test_compiled(name):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", [name for name in ts.__all__ if callable(getattr(ts, name))])
+@pytest.mark.parametrize("name", CALLABLES)
 def test_scripted_and_saved(name):
     function, file = getattr(ts, name), io.BytesIO()
     torch.jit.save(torch.jit.script(function), file)
@@ -231,6 +281,21 @@ def test_scripted_and_saved(name):
     assert_close(loaded(src, index), function(src, index))
     assert_close(torch.jit.trace(function, (src, index))(src * 2, index), function(src * 2, index))
     assert_close(*(with_gradients(lambda x, f=f: values_of(f(x, index)), [src]) for f in (loaded, function)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "name", [name for name in CALLABLES if "dim_size" in signature(getattr(ts, name)).parameters]
+)
+def test_a_trace_follows_a_size(name):
+    def function(src, index, nodes):
+        return getattr(ts, name)(src, index, dim_size=nodes.size(0))
+
+    traced, file = torch.jit.trace(function, (draw(6), SORTED, torch.empty(4))), io.BytesIO()
+    torch.jit.save(traced, file)
+    inputs = draw(6), SORTED + 2, torch.empty(7)
+    for each in (traced, torch.jit.load(io.BytesIO(file.getvalue()))):
+        assert_close(each(*inputs), function(*inputs))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -100,6 +100,14 @@ def is_kept(index: Index, dim: int, rank: int) -> Tensor:
     return along(take(ones, axis, index), dim, rank)
 
 
+def possibly(mask: Tensor) -> bool:
+    """Whether any element is set, in any item of a batch. True where the values cannot be looked at."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    mask = torch.func.debug_unwrap(mask)
+    return not tensors.may_wait(mask, "raise") or bool(mask.any())
+
+
 def widen(array: Tensor) -> Tensor:
     """Half precision as float32, so that a derivative of several steps is rounded once."""
     return array.to(torch.promote_types(array.dtype, torch.float32))

@@ -18,7 +18,7 @@ from keyfold.ops.arguments import (
     replace_axis,
     with_default_size,
 )
-from keyfold.ops.softmax import softmax as softmax_by_rows
+from keyfold.ops.softmax import normalize
 from keyfold.problem import Index, Scatter, Take
 from keyfold.route import solve
 from keyfold.torch import steps
@@ -58,12 +58,7 @@ def gather_coo(src: Tensor, index: Tensor, out: Tensor | None) -> Tensor:
 
 def softmax(src: Tensor, index: Tensor, dim: int, size: int | None, log: bool) -> Tensor:
     src, dim, keys = _read(_floating(src), index, dim, None, size)
-    if not keys.is_elementwise:
-        return softmax_by_rows(src, keys.values, size=keys.size, dim=dim, log=log)
-    wide = steps.widen(src)
-    shifted = wide - _take(fresh(wide.detach(), dim, keys, "amax")[0], dim, keys)
-    logs = shifted - _take(fresh(shifted, dim, keys, "logsumexp")[0], dim, keys)
-    return (logs if log else logs.exp()).to(src.dtype)
+    return normalize(tensors, src, keys, dim, log)
 
 
 def logsumexp(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None) -> Tensor:
@@ -81,13 +76,27 @@ def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | No
     src = src if tensors.dtype_of(src).inexact else src.to(torch.get_default_dtype())
     src, dim, keys = _read(src, index, dim, out, size)
     wide = steps.widen(src)
+    sizes = steps.reduce(wide.detach().abs(), dim, keys, "amax")
+    scale = _scale(sizes if out is None else sizes.maximum(out.detach().abs().sqrt().to(sizes.dtype)))
+    if steps.possibly(scale != 1):
+        wide = wide / _take(scale, dim, keys)
     deviations = wide - _take(fresh(wide, dim, keys, "mean")[0], dim, keys)
-    squares = steps.total(fresh(deviations * deviations, dim, keys, "sum")[0], out)
+    squares = fresh(deviations * deviations, dim, keys, "sum")[0]
+    if out is not None:
+        scale = torch.where(squares == 0, 1, scale)  # `out` alone needs none, and could underflow by it
+        squares = squares + out / scale / scale
     count = _shared.count(src, dim, keys) - int(unbiased)
     variance = squares / (count.clamp(min=1).to(squares.dtype) + _DIVISOR_OFFSET)
     flat = variance == 0  # where the root has no derivative
-    result = torch.where(flat, 0, torch.where(flat, 1, variance).sqrt())
+    result = torch.where(flat, 0, torch.where(flat, 1, variance).sqrt()) * scale
     return result.to(src.dtype) if out is None else out.copy_(result)
+
+
+def _scale(sizes: Tensor) -> Tensor:
+    """The power of two, 1 for ordinary sizes, by which to divide terms so that their squares are in range."""
+    limit = math.log2(torch.finfo(sizes.dtype).max) // 4
+    exponents = sizes.log2().floor()
+    return (exponents - exponents.clamp(-limit, limit)).nan_to_num(0, 0, 0).exp2()
 
 
 def _floating(src: Tensor) -> Tensor:
