@@ -1,5 +1,6 @@
 """Gradients at ties, zeros and NaNs; what a call saves and writes; and what a backward pass costs."""
 
+import itertools
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from calls import GATHER, INDEX, with_gradients
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import gradgradcheck
+from torch.func import jacfwd, jacrev
 from torch.profiler import profile
 from torch.testing import assert_close
 
@@ -62,7 +64,7 @@ def test_special_terms(how, values, options, expected):
         equal_nan=True,
     )
     if expected.isfinite().all():
-        assert_close(torch.func.jacfwd(function)(src)[0], expected, atol=0, rtol=1e-6)
+        assert_close(jacfwd(function)(src)[0], expected, atol=0, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +81,63 @@ def test_second_derivatives_of_a_product_at_zeros(zeros):
     src = leaf([2.0, -3.0, *[0.0] * zeros, 0.5, 4.0], torch.float64)
     assert gradgradcheck(
         lambda t, s: kf.index_reduce(t, 0, one_group(s), s, "prod"), (leaf([1.5], torch.float64), src)
+    )
+
+
+def by_backward(function):
+    return lambda x: torch.autograd.functional.jacobian(function, x, create_graph=True)
+
+
+def product_derivatives(values, order):
+    """The product of the terms that are left, where no term is differentiated twice."""
+    found = torch.zeros((len(values),) * order, dtype=torch.float64)
+    for chosen in itertools.permutations(range(len(values)), order):
+        found[chosen] = math.prod(each for place, each in enumerate(values) if place not in chosen)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("values", "modes"),
+    [
+        ([0, 0, 0, 5], [by_backward] * 3),
+        ([0, 0, 0, 5], [jacfwd] * 3),
+        ([0, 0, 0, 5], [jacrev] * 3),
+        ([0, 0, 0, 5], [jacfwd, jacrev, by_backward]),
+        ([0, 3, 0, 0, 5, 0, -2], [jacrev, jacfwd, jacrev, jacfwd]),
+        ([1e-200, 1e-200, 1e-200, 1e-200, 5], [jacrev, jacfwd, jacfwd]),
+    ],
+    ids=lambda items: "-".join(getattr(each, "__name__", str(each)) for each in items),
+)
+def test_higher_derivatives_of_a_product_at_zeros(values, modes):
+    def function(src):
+        return kf.aggregate(src, one_group(src), "prod", size=1)[0]
+
+    for mode in modes:
+        function = mode(function)
+    assert_close(
+        function(leaf(values, torch.float64)), product_derivatives(values, len(modes)), atol=0, rtol=1e-12
+    )
+
+
+@pytest.mark.parametrize("index", [[[0, 0], [1, 1]] * 5, [[0, 1], [1, 1]] * 4 + [[9, 0], [0, 9]]])
+def test_third_derivatives_of_several_products_with_old_values(index):
+    index, target = torch.tensor(index), torch.tensor([[2.0, 3.0], [-1.0, 0.5]], dtype=torch.float64)
+    src = leaf([[0, 0]] * 5 + [[0, 2], [3, 0], [4, 5], [6, 7], [-2, 8]], torch.float64)
+
+    def third(function):
+        torch.manual_seed(0)
+        found = function(src)
+        for _ in range(3):
+            (found,) = torch.autograd.grad(found, src, torch.rand_like(found), create_graph=True)
+        return found
+
+    def multiplied(src):
+        return math.prod(torch.where(index[:, None] == torch.arange(2)[:, None], src[:, None], 1)) * target
+
+    expected = third(multiplied)
+    assert expected.any()
+    assert_close(
+        third(lambda src: kf.scatter_reduce(target, 0, index, src, "prod", invalid="skip")), expected
     )
 
 

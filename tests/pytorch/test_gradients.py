@@ -172,9 +172,18 @@ def test_float32_weights_on_bfloat16_round_once(how):
     assert_close(narrow[1], wide[1])
 
 
-@pytest.mark.parametrize("how", ["sum", "amax"])
+@pytest.mark.parametrize("how", [*support.REDUCTIONS, "logsumexp"])
 def test_weights_on_an_integer_source(how):
     src, weights = torch.arange(8).view(4, 2), named("groups")[0].inputs()[1]
-    assert gradcheck(
-        lambda w: kf.aggregate(src, INDEX, how, gather=GATHER, weights=w, dtype=w.dtype), weights
-    )
+
+    def function(weights):
+        return kf.aggregate(src, INDEX, how, fill=1, gather=GATHER, weights=weights, dtype=weights.dtype)
+
+    assert gradcheck(function, weights, check_forward_ad=True)
+    assert gradgradcheck(function, weights, fast_mode=True)
+
+
+def test_an_integer_source_is_not_rounded_to_half_precision_weights():
+    weights = torch.ones(1, dtype=torch.float16, requires_grad=True)
+    out = kf.aggregate(torch.tensor([[70_001, -70_000]]), [0], weights=weights, dtype=torch.float16)
+    assert torch.autograd.grad(out, weights, torch.ones_like(out))[0].tolist() == [1]

@@ -70,7 +70,7 @@ def _pull_weights(problem: Scatter, grad: Tensor) -> Tensor:
     shared = [axis for axis in lanes if axis not in heads]
     widths = [math.prod([src.shape[axis] for axis in axes]) for axes in (heads, shared)]
     if not (src.is_floating_point() or src.is_complex()):
-        src = src.to(grad.dtype)
+        src = src.to(torch.promote_types(grad.dtype, torch.float32))
 
     def by_head(array: Tensor) -> Tensor:
         return array.permute(dim, *heads, *shared).reshape(array.shape[dim], *widths)

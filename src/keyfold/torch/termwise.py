@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from keyfold.arrays import tensors
 from keyfold.ops.arguments import replace_axis
 from keyfold.problem import Index, Scatter
 from keyfold.reductions import term_type
-from keyfold.torch import linear, steps
+from keyfold.torch import linear, scans, steps
 from keyfold.torch.steps import fit, reduce, take, total, widen
 
 # A block has as many terms as the source and the result have elements, or this many if that is more.
@@ -145,8 +146,7 @@ def _in_term_type(problem: Scatter) -> Scatter:
 def _slopes(problem: Scatter, arg: Any, rows: Tensor) -> Slopes:
     dim, index, weights = problem.dim, problem.index, problem.weights
     if arg is not None:
-        positions = torch.arange(1, rows.shape[dim] + 1, device=rows.device)
-        return Slopes(take(arg + 1, dim, index) == steps.along(positions, dim, rows.ndim))
+        return Slopes(take(arg + 1, dim, index) == _ordinals(rows, dim))
     live = steps.is_kept(index, dim, rows.ndim)
     if problem.gather is not None:
         live = live & steps.is_kept(problem.gather, dim, rows.ndim)
@@ -165,6 +165,11 @@ def _slopes(problem: Scatter, arg: Any, rows: Tensor) -> Slopes:
         return _shares(problem, torch.where(live, terms, -math.inf), live)
     terms = torch.where(live, terms, 1).to(torch.promote_types(terms.dtype, torch.float64))
     return _quotients(problem, terms, live) or _cofactors(problem, terms, live)
+
+
+def _ordinals(array: Tensor, dim: int) -> Tensor:
+    """The positions along `dim`, from 1, which tells them from the 0 that a dropped entry takes."""
+    return steps.along(torch.arange(1, array.shape[dim] + 1, device=array.device), dim, array.ndim)
 
 
 def _count(mask: Tensor, dim: int, index: Index) -> Tensor:
@@ -216,7 +221,8 @@ def _cofactors(problem: Scatter, rest: Tensor, live: Tensor) -> Slopes:
 
     Dividing the whole product by the term fails at a zero, an infinity, or a product out of range. So the
     two least terms and the greatest are set aside, and only ever multiplied. If a zero is still among the
-    rest, there are three, and the first and second derivatives are zero whatever it is divided by.
+    rest, there are three, and the first and second derivatives are zero whatever it is divided by. Higher
+    ones are not, so a result that may be differentiated again does without the division there.
     """
     dim, index, count = problem.dim, problem.index, rest.shape[problem.dim]
     sizes = torch.where(live, rest.detach().abs().nan_to_num(math.inf), math.nan)
@@ -229,13 +235,27 @@ def _cofactors(problem: Scatter, rest: Tensor, live: Tensor) -> Slopes:
     least, second, greatest = aside
     middle = reduce(rest, dim, index, "prod", fill=1)
     own = least * greatest * second * middle if problem.include_self else None
+    vanishes = middle == 0
     if problem.include_self:
         middle = middle * problem.target
     divisors = torch.where((rest != 0) & rest.isfinite(), rest, torch.where(rest.real < 0, -1, 1))
-    factor = take(middle, dim, index) / divisors * take(least * greatest * second, dim, index)
+    factor = take(middle, dim, index) / divisors
+    if _may_be_differentiated(rest) and steps.possibly(vanishes):
+        keys = take(torch.where(vanishes, _ordinals(middle, dim), 0), dim, index)
+        exact = scans.others(rest, dim, keys)
+        if problem.include_self:
+            exact = exact * take(problem.target, dim, index)  # type: ignore[arg-type]
+        factor = torch.where((keys != 0) & exact.isfinite(), exact, factor)
+    factor = factor * take(least * greatest * second, dim, index)
     for place, others in zip(places, (second * greatest, least * greatest, least * second), strict=True):
         factor = _put(factor, dim, place, others * middle)
     return Slopes(live, factor, None, own)
+
+
+def _may_be_differentiated(array: Tensor) -> bool:
+    return (
+        array.requires_grad or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    )
 
 
 def _put(array: Tensor, dim: int, place: Index, values: Tensor | float) -> Tensor:
