@@ -15,7 +15,8 @@ routes = kf.group(chosen.flatten(), EXPERTS)
 token_of_slot, loads = routes.pos // CHOICES, routes.offsets.diff().tolist()
 batches = kf.take(tokens, token_of_slot).split(loads)
 results = torch.cat([batch * expert for batch, expert in zip(batches, experts, strict=True)])
-out = kf.aggregate(results, token_of_slot, size=TOKENS, weights=gates.flatten()[routes.pos])
+weights = gates.flatten()[routes.pos]
+out = kf.aggregate(results, token_of_slot, size=TOKENS, weights=weights, dtype=torch.bfloat16)
 
 exact = ((tokens[:, None] * experts[chosen]).double() * gates[..., None]).sum(1)
 assert out.dtype == torch.bfloat16

@@ -67,7 +67,9 @@ def test_an_integer_mean_floors_and_never_overflows(forced, rng):
 
 def test_float32_gates_on_bfloat16_round_once(backend):
     gates = array([1 + 2**-9] * 3 + [-3])  # each of the first three would round to 1
-    result = backend.run(kf.aggregate, array([1, 1, 1, 1], "bfloat16"), [0] * 4, weights=gates)
+    result = backend.run(
+        kf.aggregate, array([1, 1, 1, 1], "bfloat16"), [0] * 4, weights=gates, dtype="bfloat16"
+    )
     reference.check(result, array([3 * 2**-9], "bfloat16"))
 
 

@@ -1,4 +1,4 @@
-"""Any combination of `aggregate`'s options gives the reference's values and gradients, on the real kernels."""
+"""Any combination of `aggregate`'s options gives the reference's values and gradients, on real kernels."""
 
 import numpy as np
 import pytest

@@ -85,6 +85,7 @@ def _scatter_into(lib: Library, backend: Backend, problem: Scatter, out: Array, 
         problem.in_place
         and index.invalid != "skip"
         and index.is_elementwise
+        and writes.postponed.get() is None  # else the whole has been checked
         and lib.may_wait(out, index.invalid)
     ):
         # A later slice must not find a bad index after an earlier one has written.

@@ -101,7 +101,7 @@ CALLS = [
     Call("segments", lambda s: kf.aggregate(s, kf.segments(OFFSETS), "amin"), ((6, 2),)),
     Call(
         "omit",
-        lambda s: kf.aggregate(s.masked_fill(GRID == 0, torch.nan), INDEX, "mean", nan="omit"),
+        lambda s: kf.aggregate(s.masked_fill(GRID == 0, torch.nan), INDEX, "mean", nan="omit", fill=0),
         ((6, 2),),
     ),
     Call(

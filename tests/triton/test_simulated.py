@@ -172,9 +172,9 @@ def test_both_sorts_and_groups_give_the_same_bits_whatever_the_neighbours(rng):
     for strategy in "sort", "rank":
         with on(chip, strategy):
             results.append(HERE.check(kf.aggregate, src, index)[2])
-            results.append(
-                HERE.run(kf.aggregate, src[index == 2], kf.segments(torch.tensor([0, sum(index == 2)])))[0]
-            )
+    with on(chip):
+        alone = kf.segments(torch.tensor([0, sum(index == 2)]))
+        results.append(HERE.run(kf.aggregate, src[index == 2], alone)[0])
     assert all(torch.equal(results[0], each) for each in results)
 
 

@@ -106,7 +106,7 @@ def compiled(kernel: Callable[..., int], variant: Any = None) -> Any:
     # stands for the other source files, whose changes Numba would not notice.
     twin = FunctionType(kernel.__code__, kernel.__globals__)
     twin.__qualname__ += "_" + hashlib.sha256(_sources() + repr(variant).encode()).hexdigest()[:24]
-    function = CFunc(twin, signature, {}, dict(_OPTIONS), KernelCompiler)
+    function: Any = CFunc(twin, signature, {}, dict(_OPTIONS), KernelCompiler)
     with contextlib.suppress(RuntimeError, OSError):  # there is nowhere to write the cache
         function._cache = CheckedCache(twin)
     function.compile()
