@@ -59,16 +59,14 @@ def _run(site, home):
 def test_it_is_pure_python_and_requires_two_packages(wheel, site):
     assert wheel.name.endswith("-py3-none-any.whl")
     others = [path.name for path in (site / "keyfold").rglob("*") if path.is_file() and path.suffix != ".py"]
-    assert "py.typed" in others and not [
-        name for name in others if name.endswith((".so", ".nbi", ".nbc", ".pyc"))
-    ]
+    assert "py.typed" in others and not [name for name in others if name.endswith((".so", ".o", ".pyc"))]
     requirements = map(Requirement, importlib.metadata.Distribution.at(next(site.glob("keyfold-*"))).requires)
     assert {each.name for each in requirements if not each.marker} == {"numpy", "numba"}
 
 
 def test_it_runs_and_a_second_process_compiles_nothing(site, tmp_path):
     def compiled():
-        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")}
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.o")}
 
     assert _run(site, tmp_path) == OUTPUT
     first = compiled()
@@ -83,4 +81,4 @@ def test_it_runs_where_no_cache_can_be_written(site, tmp_path):
     home = tmp_path / "home"
     home.touch()
     assert _run(site, home) == OUTPUT
-    assert not list(tmp_path.rglob("*.nbc"))
+    assert not list(tmp_path.rglob("*.o"))

@@ -4,13 +4,9 @@ import os
 import subprocess
 import sys
 
-import numba
 import pytest
 
-from keyfold.backends.cpu.codegen.jit import compiled
-from keyfold.backends.cpu.kernels import team
-
-_compile_afresh = compiled.__wrapped__
+from keyfold.backends.cpu.codegen import cache
 
 
 def _zero_the_middle(content):
@@ -26,13 +22,21 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
-def test_a_damaged_file_is_compiled_again_and_repaired(suffix, damage, tmp_path, monkeypatch):
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    _compile_afresh(team.serve)
-    (file,) = tmp_path.rglob(f"*.{suffix}")
+def test_a_damaged_file_is_compiled_again_and_repaired(damage, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_folder", lambda: tmp_path)
+    versions = iter([b"first" * 100, b"second" * 100])
+    cache.cached("kernel", versions.__next__)
+    (file,) = tmp_path.iterdir()
     file.write_bytes(DAMAGE[damage](file.read_bytes()))
-    assert [_compile_afresh(team.serve).cache_hits for _ in range(2)] == [0, 1]
+    assert [cache.cached("kernel", versions.__next__) for _ in range(2)] == [b"second" * 100] * 2
+
+
+def test_a_process_survives_a_cache_of_zeros(tmp_path):
+    command = [sys.executable, "-c", "import keyfold; assert keyfold.bincount([1], length=2)[1] == 1"]
+    for _ in range(2):
+        subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, check=True)
+        files = [file for file in tmp_path.rglob("*") if file.is_file()]
+        assert files and all(file.write_bytes(_zero_the_middle(file.read_bytes())) for file in files)
 
 
 def test_a_disabled_compiler_is_named():

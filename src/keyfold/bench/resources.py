@@ -58,7 +58,7 @@ def start_up(call: str, setup: Setup) -> Result:
             )
 
         def compiled() -> int:
-            return sum(path.suffix in (".nbc", ".ttir") for path in Path(cache).rglob("*"))
+            return sum(path.suffix in (".o", ".ttir") for path in Path(cache).rglob("*"))
 
         cold, kernels = start(100_000)[1], compiled()
         warm = float(np.median([sum(start(100_000)) for _ in range(_WARM_STARTS)]))

@@ -55,7 +55,7 @@ class Launch:
     def __init__(self, kernel: Any, variant: Any, task_count: int, threads: int) -> None:
         self.threads = max(min(threads, task_count), 1)
         grain = max(task_count // (64 * self.threads), 1)
-        self.kernel = compiled(kernel, variant).address if task_count else 0
+        self.kernel = compiled(kernel, variant) if task_count else 0
         self._head = array("q", [self.kernel, task_count, grain, 0, 0])
         self._run = pool.runner(self.threads)
 
@@ -131,9 +131,7 @@ def reader(operand: Operand, rules: Rules, elementwise: bool = False, role: str 
     kernel = compiled(keys.read_index, reading(operand, rules, elementwise, role != "first"))
     radix, weight = (1, 0) if role == "guard" else (rules.size, 1)
     outside = DROPPED if rules.skips else BAD
-    return Reader(
-        kernel.address, strided(operand), rules.size, as_word(rules.ignore or 0), outside, radix, weight
-    )
+    return Reader(kernel, strided(operand), rules.size, as_word(rules.ignore or 0), outside, radix, weight)
 
 
 def job_template(readers: Sequence[Reader] = (), **fields: Any) -> "array[int]":

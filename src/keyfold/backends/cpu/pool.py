@@ -27,13 +27,13 @@ def runner(count: int) -> Callable[[int], None]:
 @functools.cache
 def _callable(kernel: Any, parameters: int) -> Any:
     """A kernel as a Python function, which releases the interpreter's lock while it runs."""
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * parameters)(compiled(kernel).address)
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * parameters)(compiled(kernel))
 
 
 def _run_together(count: int, job: int) -> None:
     process = os.getpid()
     if threads.on_pytorchs_threads.get() and (parallel := _openmp(process)):
-        parallel(compiled(tasks.work).address, job, count, 0)
+        parallel(compiled(tasks.work), job, count, 0)
     else:
         _helpers(process).run(job, count - 1)
 
@@ -62,9 +62,7 @@ class _Helpers:
             give_way = ctypes.windll.kernel32.SwitchToThread
         else:
             give_way = ctypes.CDLL(None).sched_yield
-        self._team = pack(
-            team.Team(compiled(tasks.work).address, ctypes.cast(give_way, ctypes.c_void_p).value or 0)
-        )
+        self._team = pack(team.Team(compiled(tasks.work), ctypes.cast(give_way, ctypes.c_void_p).value or 0))
         self._lead, self._serve = _callable(team.lead, 3), _callable(team.serve, 1)
         self._lock = threading.Lock()
         self._alarms: SimpleQueue[None] = SimpleQueue()

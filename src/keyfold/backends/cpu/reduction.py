@@ -109,7 +109,7 @@ class Output:
             hashes=hashes,
             elementwise=elementwise,
         )
-        return compiled(finish.finish_tile, self.writing(folding)).address
+        return compiled(finish.finish_tile, self.writing(folding))
 
     def template(self, readers: Sequence[Reader], **fields: Any) -> "array[int]":
         form = self._spec.form

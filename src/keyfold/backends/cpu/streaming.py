@@ -49,10 +49,10 @@ class Stream:
                 output.along_keys()
             finisher = output.finisher(folding, split.tile_width if form.width > 1 else None, folding.hashes)
         if groups and fused:
-            stage = compiled(scalars.add_groups, folding).address
+            stage = compiled(scalars.add_groups, folding)
         elif groups:
             staging = stream.Staging(folding.elementwise, folding.filters, folding.hashes, folding.direct)
-            stage = compiled(stream.stage, staging).address
+            stage = compiled(stream.stage, staging)
         readers = readers_of(spec, folding.elementwise)
         gather = reader(*spec.gather) if spec.gather else Reader()
         self._template = output.template(

@@ -1,49 +1,33 @@
-"""Numba's disk cache, with a checksum at the end of each file. Damaged machine code would crash."""
+"""Machine code on disk, where Numba keeps its own. A damaged file would crash, so each ends in a checksum."""
 
 import contextlib
+import functools
 import hashlib
-import io
-from collections.abc import Iterator
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from numba.core.caching import FunctionCache, IndexDataCacheFile
-
-
-class CheckedCache(FunctionCache):
-    def __init__(self, function: Any) -> None:
-        super().__init__(function)
-        stamp = self._impl.locator.get_source_stamp()
-        self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        with contextlib.suppress(OSError):  # the disk may be full
-            super().save_overload(signature, result)
+from numba.core.caching import FunctionCache
 
 
-class _CheckedFiles(IndexDataCacheFile):
-    """A damaged file counts as absent, so its kernel is compiled and saved again."""
-
-    def _load_index(self) -> Any:
-        return super()._load_index() if _is_intact(self._index_path) else {}
-
-    def _load_data(self, name: str) -> Any:
-        return super()._load_data(name) if _is_intact(self._data_path(name)) else None
-
-    @contextlib.contextmanager
-    def _open_for_write(self, path: str) -> Iterator[io.BytesIO]:
-        yield (content := io.BytesIO())
-        with super()._open_for_write(path) as file:
-            file.write(_sealed(content.getvalue()))
+def cached(name: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` gives. A file that cannot be read or written only costs another compilation."""
+    with contextlib.suppress(OSError, RuntimeError):
+        stored = (_folder() / f"{name}.o").read_bytes()
+        if stored == _sealed(code := stored[: -hashlib.sha256().digest_size]):
+            return code
+    code = make()
+    with contextlib.suppress(OSError, RuntimeError):
+        draft = _folder() / f"{name}.{os.getpid()}"
+        draft.write_bytes(_sealed(code))
+        draft.replace(draft.with_suffix(".o"))
+    return code
 
 
-def _sealed(content: bytes) -> bytes:
-    return content + hashlib.sha256(content).digest()  # `pickle` stops before it
+def _sealed(code: bytes) -> bytes:
+    return code + hashlib.sha256(code).digest()
 
 
-def _is_intact(path: str) -> bool:
-    try:
-        stored = Path(path).read_bytes()
-    except OSError:
-        return False
-    return stored == _sealed(stored[: -hashlib.sha256().digest_size])
+@functools.cache
+def _folder() -> Path:
+    return Path(FunctionCache(cached).cache_path)

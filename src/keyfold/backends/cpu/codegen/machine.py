@@ -5,7 +5,8 @@ from pathlib import Path
 
 from numba.core.registry import cpu_target
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+TRIPLE, PROCESSOR, FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_FEATURES = FEATURES.split(",")
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine() in ("aarch64", "arm64")

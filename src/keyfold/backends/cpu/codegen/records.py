@@ -66,7 +66,7 @@ def _words_of(record: type) -> Callable[[Any], tuple[int, ...]]:
 
 class RecordType(types.Type):
     def __init__(self, record: Any, variant: Any = None) -> None:
-        self.record, self.variant = record, variant
+        self.record, self.variant, self.size = record, variant, 8 * words(record)
         super().__init__(f"{record.__name__}[{variant}]")
 
     @property
@@ -98,11 +98,6 @@ def read_field(builder: Any, record: Any, pointer: Any, path: str) -> Any:
 
 @lower_getattr_generic(RecordType)
 def _get_field(context: Any, builder: Any, owner: RecordType, pointer: Any, name: str) -> Any:
-    if owner.variant is not None:
-        # This is the function's first argument, after the two that Numba adds. Unless LLVM knows that all of
-        # it may be read, it leaves in the loop each field that only some iterations use.
-        attributes = builder.function.args[2].attributes
-        attributes.dereferenceable, attributes.align = 8 * words(owner.record), 8
     offset, kind = layout(owner.record)[name]
     if kind is int:
         return read_field(builder, owner.record, pointer, name)

@@ -69,7 +69,7 @@ def reduce_long_runs(job: Job, task: int, worker: int) -> int:
         begin = start if start >= low else low + (start - low) % piece_length
         for first in range(begin, min(stop, high + (start - high) % piece_length), FLOAT32_TERMS):
             table = _table_of(job, start, stop - start, first, worker)
-            opens = int((first - start) % piece_length == 0)
+            opens = 0 if (first - start) % piece_length else 1
             for head in range(tile.batch, min(tile.batch + job.split.batches, job.batch)):
                 for strip in range(tile.column, tile.column + tile.columns):
                     left, right = _edge(job, strip), _edge(job, strip + 1)

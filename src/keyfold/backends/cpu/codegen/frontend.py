@@ -1,0 +1,161 @@
+"""A Python function to LLVM's IR, by only those stages of Numba's compiler that kernels need.
+
+Kernels compute on integers and vectors, allocate nothing and raise nothing. So they need no SSA form, no
+lifetimes and no wrappers, and a helper needs no machine code of its own.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import binding
+from llvmlite import ir as llvm
+from numba import types
+from numba.core import callconv, funcdesc, ir, typed_passes
+from numba.core.analysis import dead_branch_prune
+from numba.core.compiler import Flags, run_frontend
+from numba.core.imputils import lower_builtin
+from numba.core.ir_utils import build_definitions, get_definition, guard
+from numba.core.lowering import Lower
+from numba.core.registry import cpu_target
+from numba.core.targetconfig import ConfigStack
+from numba.core.typing.templates import AbstractTemplate, infer_global
+
+
+class Lowered(NamedTuple):
+    descriptor: Any
+    modules: dict[Any, None]  # its own IR and that of all that it calls, as an ordered set
+
+
+def register(function: Any, signature_for: Callable[..., Any], emit: Callable[..., Any]) -> None:
+    """Let kernels call `function`. Every integer is an int64."""
+
+    class Typing(AbstractTemplate):
+        key = function
+
+        def generic(self, given: Any, keywords: Any) -> Any:
+            plain = (
+                types.int64 if isinstance(each, types.Integer) else types.unliteral(each) for each in given
+            )
+            return signature_for(*plain)
+
+    infer_global(function, types.Function(Typing))
+    lower_builtin(function, types.VarArg(types.Any))(emit)
+
+
+@functools.cache
+def lower(function: Callable[..., Any], parameters: tuple[Any, ...], result: Any = None) -> Lowered:
+    typing, target = _contexts()
+    code = _specialised(function, parameters)
+    names, result, calls, _ = typed_passes.type_inference_stage(typing, target, code, parameters, result)
+    descriptor = funcdesc.PythonFunctionDescriptor.from_specialized_function(
+        code, names, result, calls, target.mangler, inline=True, noalias=False, abi_tags=()
+    )
+    library = _Library()
+    with ConfigStack().enter(Flags()), target.push_code_library(library):
+        Lower(target, library, descriptor, code).lower()
+    return Lowered(descriptor, library.modules)
+
+
+def call(context: Any, builder: Any, callee: Lowered, arguments: Any) -> Any:
+    context.active_code_library.modules.update(callee.modules)
+    return _call(context, builder, callee.descriptor, arguments)
+
+
+def _call(context: Any, builder: Any, descriptor: Any, arguments: Any) -> Any:
+    signature = descriptor.restype(*descriptor.argtypes)
+    return context.call_internal_no_propagate(builder, descriptor, signature, arguments)[1]
+
+
+def as_c_function(kernel: Lowered, name: str) -> Any:
+    """One module, which exports only `name`."""
+    descriptor, (_, target) = kernel.descriptor, _contexts()
+    entry = target.create_module(name)
+    result, *parameters = map(target.get_value_type, (descriptor.restype, *descriptor.argtypes))
+    function = llvm.Function(entry, llvm.FunctionType(result, parameters), name)
+    for parameter, kind in zip(function.args, descriptor.argtypes, strict=True):
+        # Unless LLVM knows that all of a record may be read, it leaves in a loop each field that only some
+        # iterations use.
+        if size := getattr(kind, "size", 0):
+            parameter.attributes.dereferenceable, parameter.attributes.align = size, 8
+    builder = llvm.IRBuilder(function.append_basic_block())
+    builder.ret(_call(target, builder, descriptor, function.args))
+    module = binding.parse_assembly(str(entry))
+    for each in kernel.modules:
+        module.link_in(each, preserve=True)
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != name:
+            value.linkage = "internal"
+    return module
+
+
+class _Library:
+    """As much of Numba's `CodeLibrary` as lowering uses."""
+
+    def __init__(self) -> None:
+        self.modules: dict[Any, None] = {}
+
+    def create_ir_module(self, name: str) -> Any:
+        return cpu_target.target_context.create_module(name)
+
+    def add_ir_module(self, module: Any) -> None:
+        self.modules[binding.parse_assembly(str(module))] = None
+
+    def add_linking_library(self, library: Any) -> None:
+        assert library.name == "nrt", f"a kernel calls Numba's {library.name}"
+
+
+@functools.cache
+def _contexts() -> tuple[Any, Any]:
+    cpu_target.target_context.refresh()
+    # Numba tries each of its array rules for every operator, each time.
+    typing = copy.copy(cpu_target.typing_context)
+    resolve = functools.cache(lambda *call: cpu_target.typing_context.resolve_function_type(*call, {}))
+    typing.resolve_function_type = lambda function, given, keywords: resolve(function, tuple(given))
+    options = {"enable_nrt": False, "error_model": callconv.NumpyErrorModel(cpu_target.target_context)}
+    return typing, cpu_target.target_context.subtarget(typing_context=typing, **options)
+
+
+def _selection(relation: str) -> Callable[..., Any]:
+    def select(context: Any, builder: Any, signature: Any, pair: Any) -> Any:
+        return builder.select(builder.icmp_signed(relation, *pair), *pair)
+
+    register(select, types.int64, select)
+    return select
+
+
+# Numba's own are functions, which it would compile whole in every process.
+_BUILTINS = {"min": _selection("<"), "max": _selection(">")}
+_translated = functools.cache(run_frontend)
+
+
+def _specialised(function: Callable[..., Any], parameters: tuple[Any, ...]) -> Any:
+    """The code with constants for the attributes of `argument.variant`, and only the branches taken."""
+    general = _translated(function)
+
+    def variant_of(value: Any) -> Any:
+        if isinstance(value, ir.Expr) and value.op == "getattr" and value.attr == "variant":
+            return parameters[get_definition(general, value.value).index].variant
+        return None
+
+    def applied(value: Any) -> Any:
+        if isinstance(value, ir.Global) and value.name in _BUILTINS:
+            return ir.Global(value.name, _BUILTINS[value.name], value.loc)
+        if isinstance(value, ir.Global | ir.Const) and isinstance(value.value, int):
+            return ir.Const(value.value, value.loc, use_literal_type=False)
+        if variant_of(value) is not None:
+            return ir.Const(None, value.loc)
+        owner = isinstance(value, ir.Expr) and value.op == "getattr" and value.value
+        if owner and (variant := variant_of(guard(get_definition, general, owner))) is not None:
+            return ir.Const(getattr(variant, value.attr), value.loc, use_literal_type=False)
+        return value
+
+    code = general.copy()
+    for block in code.blocks.values():
+        block.body = list(map(copy.copy, block.body))
+        for assignment in block.find_insts(ir.Assign):
+            assignment.value = applied(assignment.value)
+    code._definitions = build_definitions(code.blocks)
+    dead_branch_prune(code, parameters)
+    return code
