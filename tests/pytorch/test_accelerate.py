@@ -29,7 +29,7 @@ def stalling_sum():
     return zeros.index_add(0, torch.zeros(5000, dtype=torch.int32), ones)[0, 0].item()
 
 
-def test_it_starts_at_once_and_ends_with_its_last_user(real_kernels):
+def test_it_starts_at_once_and_ends_with_its_last_user():
     plain = stalling_sum()
     assert plain != 4992
     outer = kf.accelerate()

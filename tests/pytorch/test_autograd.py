@@ -271,7 +271,7 @@ def test_meta_and_fake_tensors_give_shapes():
         kf.bincount(torch.empty(6, dtype=torch.int64, device="meta"))
 
 
-def test_explain_sees_the_forward_plan(real_kernels):
+def test_explain_sees_the_forward_plan():
     plans = [
         kf.explain(kf.index_reduce_, torch.ones(5, requires_grad=needed) * 1, 0, INDEX, torch.ones(6), "amax")
         for needed in (True, False)
@@ -299,7 +299,7 @@ def largest_allocation(function):
 
 
 @pytest.mark.parametrize(("how", "own"), [("sum", False), ("mean", True), ("prod", True), ("amax", False)])
-def test_an_in_place_call_costs_by_its_updates(real_kernels, how, own):
+def test_an_in_place_call_costs_by_its_updates(how, own):
     target, src = torch.ones(1 << 20, requires_grad=True) * 1, leaf([1.0] * 6)
     assert (
         largest_allocation(lambda: kf.scatter_reduce_(target, 0, INDEX, src, how, include_self=own)) < 1 << 16
@@ -347,7 +347,7 @@ def test_a_fixed_graph_is_not_sorted_again(monkeypatch, options):
 
 
 @pytest.mark.parametrize("options", [OPTIONS[0], OPTIONS[5]], ids=str)
-def test_gradients_have_the_same_bits_on_any_number_of_threads(real_kernels, set_threads, options):
+def test_gradients_have_the_same_bits_on_any_number_of_threads(set_threads, options):
     inputs, before, found = graph(1 << 15), torch.get_num_threads(), []
     try:
         for threads in (1, 3):

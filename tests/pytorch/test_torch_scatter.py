@@ -125,7 +125,7 @@ def test_softmax_of_only_minus_infinity(index, log, nothing, half):
     assert src.grad[3].tolist() == pytest.approx([1 if log else 0.5] * 2)
 
 
-def test_a_logarithm_near_zero_keeps_its_digits(real_kernels):
+def test_a_logarithm_near_zero_keeps_its_digits():
     src, index = T([[0, 0], [-50, -50]], dtype=torch.float64), T([[0, 1], [0, 1]])
     found = [
         -ts.scatter_log_softmax(src, index, 0)[0, 0],
