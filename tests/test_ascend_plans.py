@@ -16,8 +16,8 @@ import keyfold as kf
 from keyfold.backends.triton.ascend import chips
 from keyfold.backends.triton.ascend.chips import CHIPS
 from keyfold.backends.triton.dry_run import planning_for
-from keyfold.backends.triton.recipe import Launch
-from keyfold.cli import main
+from keyfold.backends.triton.runtime.recipe import Launch
+from keyfold.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 B1, B4, A950 = CHIPS["Ascend910B1"], CHIPS["Ascend910B4"], CHIPS["Ascend950PR_9599"]

@@ -9,9 +9,11 @@ import torch
 import keyfold as kf
 import reference
 from keyfold import backends
-from keyfold.backends.cpu import blocking, launch, plan, pool, running, scatter, sorting, streaming
+from keyfold.backends.cpu import plan, scatter
+from keyfold.backends.cpu.launch import blocked, job, segmented, sort, table
+from keyfold.backends.cpu.runtime import pool
 from keyfold.backends.triton import backend as triton_backend
-from keyfold.backends.triton import launch as triton_launch
+from keyfold.backends.triton.runtime import launcher as triton_launch
 from support import TRITON
 
 # A short run, a long one, and one of several pieces.
@@ -68,7 +70,7 @@ def _raising(function, error, countdown):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_whichever_compilation_or_allocation_fails(name, monkeypatch):
-    places = [(launch, "compiled"), *((each, "scratch") for each in (blocking, running, sorting, streaming))]
+    places = [(job, "compiled"), *((each, "scratch") for each in (blocked, segmented, sort, table))]
     for failures in itertools.count():
         (target, call), countdown = CALLS[name](), itertools.count(failures, -1)
         scatter._routes.cache_clear()

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from keyfold.backends.cpu.threads import get_num_threads, set_num_threads
+from keyfold.backends.cpu.runtime.threads import get_num_threads, set_num_threads
 from keyfold.groups import Groups
 from keyfold.ops.aggregate import aggregate, take
 from keyfold.ops.at import at

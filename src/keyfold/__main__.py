@@ -2,7 +2,7 @@
 
 import sys
 
-from keyfold.cli import main
+from keyfold.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -18,12 +18,12 @@ import numpy as np
 from numpy import ndarray
 
 from keyfold.arrays import Array, Shape, ndarrays
-from keyfold.backends.cpu.threads import thread_limit
-from keyfold.dtypes import BFLOAT16, FLOAT64, INT64, DType
-from keyfold.execute import execute
+from keyfold.backends.cpu.runtime.threads import thread_limit
+from keyfold.core.dispatch import execute
+from keyfold.core.dtypes import BFLOAT16, FLOAT64, INT64, DType
+from keyfold.core.problem import Fresh, Histogram, Index, Problem, Scatter
+from keyfold.core.reductions import REDUCTIONS, accumulator_type, fill_is_identity, on_type, term_type
 from keyfold.ops.arguments import replace_axis
-from keyfold.problem import Fresh, Histogram, Index, Problem, Scatter
-from keyfold.reductions import REDUCTIONS, accumulator_type, fill_is_identity, on_type, term_type
 
 _FAN_IN = 8  # given to Dask, whose default can be configured; the tree's shape fixes the bits
 _LIMB_BITS = 22  # an integer mean sums its terms in three parts, which cannot overflow below 2**41 terms

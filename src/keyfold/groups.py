@@ -3,7 +3,7 @@
 from typing import Any
 
 from keyfold.arrays import Array, Library, is_array, library
-from keyfold.dtypes import INT64, position_type
+from keyfold.core.dtypes import INT64, position_type
 
 
 class Groups:

@@ -21,7 +21,7 @@ from triton.backends.ascend import launcher  # noqa: E402
 from triton.backends.ascend.compiler import AscendBackend  # noqa: E402
 from triton.backends.compiler import GPUTarget, Language  # noqa: E402
 
-from keyfold.backends.triton.launch import _binder, options, source, specialise  # noqa: E402
+from keyfold.backends.triton.runtime.launcher import _binder, options, source, specialise  # noqa: E402
 
 _NO_CODE_GENERATOR = ("Failed to compile BiShengLIR", "External hivmc run fails")
 

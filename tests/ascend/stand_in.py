@@ -8,8 +8,9 @@ import hosting
 from fences import Fenced
 from lowering import Lowering
 
-from keyfold.backends.triton import backend, launch
-from keyfold.backends.triton.recipe import Buffer, Launch, Multiple, Slot
+from keyfold.backends.triton import backend
+from keyfold.backends.triton.runtime import launcher
+from keyfold.backends.triton.runtime.recipe import Buffer, Launch, Multiple, Slot
 
 tally = Counter({"kernel variants lowered": 0, "run on the CPU": 0})
 _kernels = {}
@@ -36,7 +37,7 @@ class Variant:
 
 
 def variant_of(step, chip):
-    key = chip.name, launch.specialise(step, True), step.asserts
+    key = chip.name, launcher.specialise(step, True), step.asserts
     if key not in _kernels:
         _kernels[key] = Variant(step, chip)
         tally["kernel variants lowered"] += 1
@@ -68,7 +69,7 @@ def _launch(step, chip, addresses, spans):
         variant.on_host = hosting.HostKernel(variant.linalg, variant.name)
         tally["run on the CPU"] += 1
     args = []
-    for _, leaf in launch.leaves(step.args):
+    for _, leaf in launcher.leaves(step.args):
         if type(leaf) is Buffer:
             in_workspace = leaf.slot == Slot.WORKSPACE
             length = leaf.length * leaf.dtype.itemsize if in_workspace else spans[leaf.slot]
@@ -99,8 +100,8 @@ def install(monkeypatch):
         lower(recipe, chip)
         spans = [0, 4, *(0 if array is None else _span(array) for array in arrays)]
         monkeypatch.setattr(
-            launch, "launch", lambda step, addresses, _: _launch(step, chip, addresses, spans)
+            launcher, "launch", lambda step, addresses, _: _launch(step, chip, addresses, spans)
         )
-        launch.run(recipe, chip, device, *arrays)
+        launcher.run(recipe, chip, device, *arrays)
 
     monkeypatch.setattr(backend, "run", run)

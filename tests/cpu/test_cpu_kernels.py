@@ -12,10 +12,11 @@ import torch
 import keyfold as kf
 import reference
 from comparison import BFLOAT16
-from keyfold import backends, problem
+from keyfold import backends
 from keyfold.backends.cpu import plan, scatter
 from keyfold.backends.cpu.codegen.machine import IS_X86
-from keyfold.backends.cpu.launch import Launch
+from keyfold.backends.cpu.launch.job import Launch
+from keyfold.core import problem
 from support import NUMPY, draw, draw_index
 
 HALVES = [np.dtype("float16"), BFLOAT16]

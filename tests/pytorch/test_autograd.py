@@ -13,9 +13,9 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 import keyfold as kf
-from keyfold import execute
+from keyfold.core import dispatch
+from keyfold.core.problem import Group, Scatter
 from keyfold.groups import Groups
-from keyfold.problem import Group, Scatter
 from keyfold.torch import termwise
 from support import REDUCTIONS
 
@@ -333,7 +333,7 @@ def test_no_array_holds_every_term(monkeypatch, options):
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_a_fixed_graph_is_not_sorted_again(monkeypatch, options):
     index, gather, src, weights = graph()
-    index, gather, scatter = kf.group(index), kf.group(gather), execute._STEPS[Scatter]
+    index, gather, scatter = kf.group(index), kf.group(gather), dispatch._STEPS[Scatter]
 
     def watched(lib, backend, problem):
         values = problem.index.values
@@ -341,8 +341,8 @@ def test_a_fixed_graph_is_not_sorted_again(monkeypatch, options):
         assert isinstance(values, Groups) or values.stride() == (0,) or len(values) == 32
         return scatter(lib, backend, problem)
 
-    monkeypatch.setitem(execute._STEPS, Scatter, watched)
-    monkeypatch.delitem(execute._STEPS, Group)
+    monkeypatch.setitem(dispatch._STEPS, Scatter, watched)
+    monkeypatch.delitem(dispatch._STEPS, Group)
     step(index, gather, src, weights, options)
 
 

@@ -11,7 +11,7 @@ import keyfold as kf
 from keyfold.bench import registry, workload
 from keyfold.bench.inputs import Inputs
 from keyfold.bench.settings import Settings
-from keyfold.cli import main
+from keyfold.cli.main import main
 
 TINY = ["bench", "--quick", "--scale", "0.0005"]
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import keyfold as kf
-from keyfold import demo
-from keyfold.cli import main
+from keyfold.cli import demo
+from keyfold.cli.main import main
 
 
 @pytest.fixture
@@ -40,13 +40,13 @@ def test_the_demo_notices_a_wrong_result(library, monkeypatch, capsys):
 
 
 def test_the_command_imports_no_optional_package():
-    code = "import sys, keyfold.cli; print(*sys.modules)"
+    code = "import sys, keyfold.cli.main; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "rich", "dask", "matplotlib", "ml_dtypes"} & set(loaded.split())
 
 
 def test_run_hands_every_argument_to_the_script(monkeypatch):
     calls = []
-    monkeypatch.setattr("keyfold.run.run_script", lambda *args: calls.append(args))
+    monkeypatch.setattr("keyfold.cli.run.run_script", lambda *args: calls.append(args))
     assert main(["run", "train.py", "--help", "-x", "1"]) == 0
     assert calls == [("train.py", ["--help", "-x", "1"])]

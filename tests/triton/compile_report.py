@@ -16,8 +16,9 @@ from gpu_cases import CASES, Maker
 from triton.backends.compiler import GPUTarget
 
 from keyfold import backends
-from keyfold.backends.triton import backend, chip, launch
-from keyfold.backends.triton.recipe import Launch, Slot
+from keyfold.backends.triton import backend, chip
+from keyfold.backends.triton.runtime import launcher
+from keyfold.backends.triton.runtime.recipe import Launch, Slot
 
 TARGETS = {
     "sm_90": (GPUTarget("cuda", 90, 32), chip.H100, 227 * 1024),
@@ -91,9 +92,9 @@ def main(name):
         with backends.force("triton"), chip.force_chip(facts):
             call(Maker())
         for step in [step for recipe in recipes for step in recipe.steps if isinstance(step, Launch)]:
-            launch.launch(step, [4096] * (Slot.INDEX + 2), (0, True))
+            launcher.launch(step, [4096] * (Slot.INDEX + 2), (0, True))
             code, packed, args = driver.launches[-1]
-            binary = next(each for each in launch._binaries.values() if each.function is code)
+            binary = next(each for each in launcher._binaries.values() if each.function is code)
             entry = {"case": case, "kernel": binary.name, "passed": numbers_in(args), "asserts": step.asserts}
             entry |= {"shared": packed[2], "tables": step.shared_bytes}
             report.append(entry | (nvidia_facts(binary) if name == "sm_90" else amd_facts(binary)))

@@ -10,8 +10,8 @@ import keyfold as kf
 from keyfold import backends
 from keyfold.arrays import tensors
 from keyfold.backends.triton.plan import STRATEGIES
-from keyfold.execute import execute
-from keyfold.problem import Dots, Index
+from keyfold.core.dispatch import execute
+from keyfold.core.problem import Dots, Index
 
 N = 1 << 20
 

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from keyfold.backends.triton import backend, launch
-from keyfold.backends.triton.recipe import Buffer, Slot
+from keyfold.backends.triton import backend
+from keyfold.backends.triton.runtime import launcher
+from keyfold.backends.triton.runtime.recipe import Buffer, Slot
 
 BUILDER = interpreter.interpreter_builder
 TRITONS_OWN = 1024 + 48  # where tables start: after reserved memory and the compiler's share
@@ -28,7 +29,7 @@ class Machine:
     def start(self, step, addresses):
         """Allow what the arguments point to: a whole array of the caller's, or one part of the workspace."""
         self.spans = []
-        for buffer in (leaf for _, leaf in launch.leaves(step.args) if type(leaf) is Buffer):
+        for buffer in (leaf for _, leaf in launcher.leaves(step.args) if type(leaf) is Buffer):
             start, size = addresses[buffer.slot] + buffer.offset, buffer.length * buffer.dtype.itemsize
             if buffer.slot == Slot.FLAG:
                 size = 4
@@ -110,7 +111,7 @@ class Machine:
 
 @contextmanager
 def simulated():
-    machine, run, start, empty = Machine(), backend.run, launch.launch, torch.empty
+    machine, run, start, empty = Machine(), backend.run, launcher.launch, torch.empty
     load, store, update = BUILDER.create_masked_load, BUILDER.create_masked_store, BUILDER.create_atomic_rmw
 
     def checked_run(recipe, chip, device, *arrays):
@@ -145,7 +146,7 @@ def simulated():
     with ExitStack() as stack:
         for owner, name, replacement in (
             (backend, "run", checked_run),
-            (launch, "launch", checked_start),
+            (launcher, "launch", checked_start),
             (BUILDER, "set_grid_idx", next_program),
             (BUILDER, "create_masked_load", checked_load),
             (BUILDER, "create_masked_store", checked_store),

@@ -20,7 +20,7 @@ def _report(target):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     report = json.loads(done.stdout)
-    sources = Path(keyfold.backends.triton.__file__).parent.glob("*.py")
+    sources = Path(keyfold.backends.triton.__file__).with_name("kernels").glob("*.py")
     kernels = {name for path in sources for name in re.findall(r"@kernel\ndef (\w+)", path.read_text())}
     assert {entry["kernel"] for entry in report} == kernels
     assert any(entry["asserts"] for entry in report)

@@ -11,7 +11,7 @@ import torch
 from gpu_cases import CASES, Maker
 
 import keyfold as kf
-from keyfold.backends.triton import launch
+from keyfold.backends.triton.runtime import launcher
 from reference import bits
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -144,7 +144,7 @@ def test_a_new_length_loads_no_kernel():
     for entries in 300_000, 300_001, 412_345:
         for call in QUIET.values():
             call(*_inputs(entries))
-        loaded.add(len(launch._binaries))
+        loaded.add(len(launcher._binaries))
     assert len(loaded) == 1
 
 

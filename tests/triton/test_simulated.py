@@ -12,12 +12,12 @@ import keyfold as kf
 import reference
 from keyfold import backends
 from keyfold.arrays import tensors
-from keyfold.backends.triton import tally
 from keyfold.backends.triton.chip import H100, INTERPRETER, force_chip
-from keyfold.backends.triton.jit import INTERPRETING
-from keyfold.backends.triton.recipe import Recipe
-from keyfold.execute import execute
-from keyfold.problem import Dots, Index
+from keyfold.backends.triton.kernels.jit import INTERPRETING
+from keyfold.backends.triton.launch import table
+from keyfold.backends.triton.runtime.recipe import Recipe
+from keyfold.core.dispatch import execute
+from keyfold.core.problem import Dots, Index
 from support import Backend, array, draw, draw_index
 
 pytestmark = pytest.mark.skipif(
@@ -140,8 +140,8 @@ def test_all_tables_give_the_same_right_bits(rng, dtype, entries):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_fixed_point_with_as_few_bits_as_the_longest_index_leaves(rng, monkeypatch, dtype):
-    monkeypatch.setattr(tally, "_ONE_WORD_ENTRIES", 0)
-    monkeypatch.setattr("keyfold.backends.triton.tables.term_bits", lambda entries: 32)
+    monkeypatch.setattr(table, "ONE_WORD_ENTRIES", 0)
+    monkeypatch.setattr(table, "term_bits", lambda entries: 32)
     terms, index = _extremes(rng, dtype, 300)
     with on(replace(INTERPRETER), "atomic"):
         HERE.check(kf.aggregate, terms, index, size=62, invalid="skip")

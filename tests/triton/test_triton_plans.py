@@ -8,12 +8,12 @@ import torch
 
 import keyfold as kf
 from keyfold import backends
-from keyfold.backends.triton import flag, launch
 from keyfold.backends.triton.chip import H100, MI300, force_chip
-from keyfold.backends.triton.keys import alarm
-from keyfold.backends.triton.recipe import Launch, Recipe
-from keyfold.dtypes import INT16, INT32, INT64, UINT8
-from keyfold.faults import BadData
+from keyfold.backends.triton.launch.index import alarm
+from keyfold.backends.triton.runtime import flag, launcher
+from keyfold.backends.triton.runtime.recipe import Launch, Recipe
+from keyfold.core.dtypes import INT16, INT32, INT64, UINT8
+from keyfold.core.errors import BadData
 
 
 def data(*shape, dtype=torch.float32):
@@ -87,7 +87,7 @@ def test_small_calls_are_one_launch():
 def test_a_new_length_compiles_nothing(name):
     def variants(entries):
         launches = [step for step in CALLS[name](entries).recipe.steps if isinstance(step, Launch)]
-        return {(launch.specialise(step, True), tuple(launch.options(step).items())) for step in launches}
+        return {(launcher.specialise(step, True), tuple(launcher.options(step).items())) for step in launches}
 
     lengths = [2**22 + 8192 * k for k in (1, 7, 300)] if name == "elements" else [2**22, 2**22 + 1, 7654321]
     first, *others = map(variants, lengths)
@@ -130,14 +130,16 @@ def test_rows_take_no_memory_of_the_terms_size():
 
 @pytest.fixture
 def events(monkeypatch):
-    """What `launch.run` does with a flag in pinned memory, on a stand-in for CUDA."""
+    """What `launcher.run` does with a flag in pinned memory, on a stand-in for CUDA."""
     log, zeros = [], torch.zeros
     event = SimpleNamespace(record=lambda: log.append("record"), synchronize=lambda: log.append("wait"))
     monkeypatch.setattr(torch.cuda, "Event", lambda: event)
     monkeypatch.setattr(torch, "zeros", lambda *args, pin_memory, **options: zeros(*args, **options))
     monkeypatch.setattr(flag, "_idle", {})
-    monkeypatch.setattr(launch, "flag_for", lambda chip, device: flag.flag_for(chip, torch.device("cuda", 0)))
-    monkeypatch.setattr(launch, "launch", lambda step, addresses, variant: step.kernel(log, addresses))
+    monkeypatch.setattr(
+        launcher, "flag_for", lambda chip, device: flag.flag_for(chip, torch.device("cuda", 0))
+    )
+    monkeypatch.setattr(launcher, "launch", lambda step, addresses, variant: step.kernel(log, addresses))
     return log
 
 
@@ -147,7 +149,7 @@ def _update(check):
     recipe.launch(lambda log, addresses: log.append("prepare"), 1)
     recipe.await_check()
     recipe.launch(lambda log, addresses: log.append("write"), 1)
-    launch.run(recipe, H100, torch.device("cpu"))
+    launcher.run(recipe, H100, torch.device("cpu"))
 
 
 def test_one_wait_for_the_check_alone_and_no_write_before_it(events):

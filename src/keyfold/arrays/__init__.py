@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from keyfold.arrays import ndarrays
-from keyfold.dtypes import DType
+from keyfold.core.dtypes import DType
 
 Array: TypeAlias = Any  # a NumPy array or a tensor; PyTorch is optional, so its type cannot be named
 Shape: TypeAlias = tuple[int, ...]

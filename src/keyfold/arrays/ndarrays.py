@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from keyfold.arrays import foreign
-from keyfold.dtypes import BFLOAT16, BY_NAME, COMPLEX128, FLOAT64, INT64, UINT64, DType
+from keyfold.core.dtypes import BFLOAT16, BY_NAME, COMPLEX128, FLOAT64, INT64, UINT64, DType
 
 xp = np
 

@@ -11,7 +11,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from keyfold.arrays import foreign, ndarrays
-from keyfold.dtypes import BFLOAT16, BY_NAME, FLOAT32, FLOAT64, INT64, UINT64, DType
+from keyfold.core.dtypes import BFLOAT16, BY_NAME, FLOAT32, FLOAT64, INT64, UINT64, DType
 
 xp = torch
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]

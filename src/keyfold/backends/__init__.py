@@ -9,9 +9,9 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from keyfold.arrays import Array, Library
-from keyfold.form import Form
+from keyfold.core.layout import Form
+from keyfold.core.problem import Dots, Histogram, Index, Ravel, Scatter, Take
 from keyfold.groups import Groups
-from keyfold.problem import Dots, Histogram, Index, Ravel, Scatter, Take
 
 
 class Backend(Protocol):

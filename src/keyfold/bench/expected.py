@@ -9,8 +9,8 @@ import numba
 import numpy as np
 
 from keyfold.bench.inputs import OLD_VALUE
-from keyfold.dtypes import BY_NAME, FLOAT64
-from keyfold.reductions import REDUCTIONS
+from keyfold.core.dtypes import BY_NAME, FLOAT64
+from keyfold.core.reductions import REDUCTIONS
 
 _SAMPLED_ELEMENTS = 1 << 20
 _BLOCK_ELEMENTS = 1 << 17

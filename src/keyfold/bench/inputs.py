@@ -9,7 +9,7 @@ import numpy as np
 
 from keyfold.arrays import ndarrays
 from keyfold.bench.settings import Settings
-from keyfold.dtypes import BY_NAME
+from keyfold.core.dtypes import BY_NAME
 
 OLD_VALUE = 1  # what a target holds before a checked call
 _KEPT_BYTES = 3 << 29

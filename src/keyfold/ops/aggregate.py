@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 from keyfold.arrays import Array, Library
-from keyfold.dtypes import (
+from keyfold.arrays.lazy import any_lazy, lazy_library
+from keyfold.core.dispatch import solve
+from keyfold.core.dtypes import (
     BOOL,
     COMPLEX64,
     FLOAT32,
@@ -15,7 +17,8 @@ from keyfold.dtypes import (
     is_lossless,
     keeps_kind,
 )
-from keyfold.lazy import any_lazy, lazy_library
+from keyfold.core.problem import Fresh, Scatter, Take
+from keyfold.core.reductions import REDUCTIONS
 from keyfold.ops.arguments import (
     SCATTER_REDUCTIONS,
     check_choice,
@@ -32,9 +35,6 @@ from keyfold.ops.arguments import (
     replace_axis,
     with_default_size,
 )
-from keyfold.problem import Fresh, Scatter, Take
-from keyfold.reductions import REDUCTIONS
-from keyfold.route import solve
 
 _REDUCTIONS = (*SCATTER_REDUCTIONS, "logsumexp")
 

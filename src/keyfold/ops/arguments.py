@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from keyfold.arrays import Array, Library, is_array, library, ndarrays
-from keyfold.dtypes import INT64, DType, is_lossless
-from keyfold.form import overlaps_itself
+from keyfold.core.dispatch import solve
+from keyfold.core.dtypes import INT64, DType, is_lossless
+from keyfold.core.layout import overlaps_itself
+from keyfold.core.problem import Extent, Index
+from keyfold.core.reductions import REDUCTIONS
 from keyfold.groups import Groups, adopt_groups, entry_count, entry_keys
-from keyfold.problem import Extent, Index
-from keyfold.reductions import REDUCTIONS
-from keyfold.route import solve
 
 SCATTER_REDUCTIONS = ("sum", "prod", "mean", "amin", "amax")
 _SCALARS = (int, float, complex, np.generic)

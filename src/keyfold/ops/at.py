@@ -5,8 +5,10 @@ import math
 from typing import Any
 
 from keyfold.arrays import Array, Library, is_tensor
-from keyfold.dtypes import INT64, UINT64, keeps_kind
-from keyfold.faults import diagnose
+from keyfold.core.dispatch import solve
+from keyfold.core.dtypes import INT64, UINT64, keeps_kind
+from keyfold.core.errors import diagnose
+from keyfold.core.problem import Index, Ravel, Scatter
 from keyfold.groups import Groups
 from keyfold.ops.arguments import (
     SCATTER_REDUCTIONS,
@@ -18,8 +20,6 @@ from keyfold.ops.arguments import (
     read_index,
     read_target,
 )
-from keyfold.problem import Index, Ravel, Scatter
-from keyfold.route import solve
 
 # Up to this many outputs an update, copying a whole view costs less than sorting the updates.
 _COPY_RATIO = 16

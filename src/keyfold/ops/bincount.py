@@ -4,9 +4,11 @@ import math
 from typing import Any
 
 from keyfold.arrays import Array, Library, is_tensor
-from keyfold.dtypes import INT64, DType
+from keyfold.arrays.lazy import any_lazy, lazy_library
+from keyfold.core.dispatch import solve
+from keyfold.core.dtypes import INT64, DType
+from keyfold.core.problem import MAX_BINS, Histogram, held_array
 from keyfold.groups import Groups
-from keyfold.lazy import any_lazy, lazy_library
 from keyfold.ops.arguments import (
     check_apart,
     is_literal,
@@ -17,8 +19,6 @@ from keyfold.ops.arguments import (
     read_length,
     read_target,
 )
-from keyfold.problem import MAX_BINS, Histogram, held_array
-from keyfold.route import solve
 
 
 def bincount(

@@ -3,6 +3,8 @@
 from typing import Any
 
 from keyfold.arrays import Array
+from keyfold.core.dispatch import solve
+from keyfold.core.problem import Scatter
 from keyfold.ops.arguments import (
     SCATTER_REDUCTIONS,
     check_apart,
@@ -15,8 +17,6 @@ from keyfold.ops.arguments import (
     read_target,
     replace_axis,
 )
-from keyfold.problem import Scatter
-from keyfold.route import solve
 
 
 def scatter(

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from keyfold.core.dispatch import solve
+from keyfold.core.problem import Group
 from keyfold.groups import Groups, checked_offsets
 from keyfold.ops.arguments import check_invalid, pick_library, read_keys, with_default_size
-from keyfold.problem import Group
-from keyfold.route import solve
 
 
 def group(

@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 from keyfold.arrays import Array, Library
-from keyfold.dtypes import COMPLEX64, FLOAT32, DType
+from keyfold.core.dispatch import solve
+from keyfold.core.dtypes import COMPLEX64, FLOAT32, DType
+from keyfold.core.problem import Index, Scatter
 from keyfold.groups import Groups
 from keyfold.ops.arguments import (
     SCATTER_REDUCTIONS,
@@ -19,8 +21,6 @@ from keyfold.ops.arguments import (
     read_target,
     replace_axis,
 )
-from keyfold.problem import Index, Scatter
-from keyfold.route import solve
 
 
 def index_add(

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from keyfold.arrays import Array, Library, ndarrays
-from keyfold.dtypes import BOOL, FLOAT32
+from keyfold.core.dispatch import solve
+from keyfold.core.dtypes import BOOL, FLOAT32
+from keyfold.core.problem import Fresh, Index, Scatter, Take
 from keyfold.groups import Groups
 from keyfold.ops.arguments import pick_library, read_dim, read_keys, replace_axis, with_default_size
-from keyfold.problem import Fresh, Index, Scatter, Take
-from keyfold.route import solve
 
 
 def softmax(

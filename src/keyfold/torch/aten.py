@@ -13,10 +13,10 @@ from torch import Tensor
 
 import keyfold as kf
 from keyfold.arrays import tensors
-from keyfold.execute import execute
-from keyfold.form import byte_range
+from keyfold.core.dispatch import execute
+from keyfold.core.layout import byte_range
+from keyfold.core.problem import Fresh, Scatter
 from keyfold.ops.arguments import read_index
-from keyfold.problem import Fresh, Scatter
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 _INTEGERS = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from keyfold.core.problem import Dots, Extent, Fresh, Histogram, Index, Scatter, Take, held_array, indices_of
 from keyfold.groups import Groups
 from keyfold.ops.arguments import replace_axis
-from keyfold.problem import Dots, Extent, Fresh, Histogram, Index, Scatter, Take, held_array, indices_of
 from keyfold.torch import schemas, steps
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from keyfold.arrays import Shape, tensors
-from keyfold.problem import Dots, Fresh, Histogram, Index, Scatter, Take
+from keyfold.core.problem import Dots, Fresh, Histogram, Index, Scatter, Take
 from keyfold.torch import linear, schemas, steps, termwise
 
 

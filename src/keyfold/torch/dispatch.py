@@ -16,8 +16,8 @@ from torch.autograd import forward_ad
 
 from keyfold.arrays import tensors
 from keyfold.backends import explaining
-from keyfold.execute import execute
-from keyfold.problem import Histogram, Problem, held_array, indices_of
+from keyfold.core.dispatch import execute
+from keyfold.core.problem import Histogram, Problem, held_array, indices_of
 from keyfold.torch import batching, kernels, schemas
 from keyfold.torch.derivatives import RULES, Keyfold
 from keyfold.torch.schemas import call_op

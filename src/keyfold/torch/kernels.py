@@ -7,10 +7,9 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from keyfold.arrays import tensors
-from keyfold.dtypes import INT32, INT64
-from keyfold.execute import execute
-from keyfold.ops.arguments import replace_axis
-from keyfold.problem import (
+from keyfold.core.dispatch import execute
+from keyfold.core.dtypes import INT32, INT64
+from keyfold.core.problem import (
     Dots,
     Extent,
     Fresh,
@@ -22,6 +21,7 @@ from keyfold.problem import (
     held_array,
     indices_of,
 )
+from keyfold.ops.arguments import replace_axis
 from keyfold.torch import schemas, termwise
 
 

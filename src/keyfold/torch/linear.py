@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from keyfold.arrays import tensors
-from keyfold.problem import Dots, Histogram, Index, Ravel, Scatter
+from keyfold.core.problem import Dots, Histogram, Index, Ravel, Scatter
 from keyfold.torch import steps
 from keyfold.torch.steps import fit, holding, reduce, run, take, total, widen
 

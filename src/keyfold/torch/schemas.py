@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from keyfold.arrays import tensors
+from keyfold.core.problem import Dots, Extent, Fresh, Group, Histogram, Index, Problem, Ravel, Scatter, Take
 from keyfold.groups import Groups
 from keyfold.ops.arguments import replace_axis
-from keyfold.problem import Dots, Extent, Fresh, Group, Histogram, Index, Problem, Ravel, Scatter, Take
 
 _INDEX = (
     "Tensor? {0}, Tensor? {0}_offsets, Tensor? {0}_order, SymInt {0}_size, SymInt[] {0}_shape, str {0}_rules"

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from keyfold.arrays import tensors
+from keyfold.core.dispatch import solve
+from keyfold.core.problem import Fresh, Group, Index, Problem, Scatter, Take, held_array, indices_of
 from keyfold.groups import Groups
 from keyfold.ops.arguments import replace_axis
-from keyfold.problem import Fresh, Group, Index, Problem, Scatter, Take, held_array, indices_of
-from keyfold.route import solve
 
 
 def run(problem: Problem, *data: Tensor | None) -> Any:

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from keyfold.arrays import tensors
+from keyfold.core.problem import Index, Scatter
+from keyfold.core.reductions import term_type
 from keyfold.ops.arguments import replace_axis
-from keyfold.problem import Index, Scatter
-from keyfold.reductions import term_type
 from keyfold.torch import linear, scans, steps
 from keyfold.torch.steps import fit, reduce, take, total, widen
 

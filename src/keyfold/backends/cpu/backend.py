@@ -1,8 +1,8 @@
 """The `Backend` for the CPU."""
 
 from keyfold.backends.cpu.histogram import histogram
-from keyfold.backends.cpu.indexing import bounds, group, ravel
+from keyfold.backends.cpu.launch.index import bounds, group, ravel
+from keyfold.backends.cpu.launch.take import dots, take
 from keyfold.backends.cpu.scatter import scatter
-from keyfold.backends.cpu.taking import dots, take
 
 __all__ = ["bounds", "dots", "group", "histogram", "ravel", "scatter", "take"]

@@ -8,17 +8,18 @@ from typing import Any
 
 from keyfold.arrays import Array, Library
 from keyfold.backends import announce, forced_strategy
-from keyfold.backends.cpu.indexing import bounds
-from keyfold.backends.cpu.launch import Rules, on_first_use, operand_of, prefer_huge_pages, rules_of
-from keyfold.backends.cpu.plan import DIRECT_RATIO, GUESS_FROM, SAMPLE, Request, plan_reduction
-from keyfold.backends.cpu.reduction import Spec
-from keyfold.backends.cpu.streaming import Stream
-from keyfold.backends.cpu.threads import choose_threads
-from keyfold.dtypes import INT64, UINT32, DType
-from keyfold.faults import BadData
-from keyfold.form import Form, Operand
-from keyfold.problem import MAX_BINS, Histogram, Index
-from keyfold.reductions import term_type
+from keyfold.backends.cpu.launch.index import bounds
+from keyfold.backends.cpu.launch.job import Rules, on_first_use, operand_of, prefer_huge_pages, rules_of
+from keyfold.backends.cpu.launch.output import Spec
+from keyfold.backends.cpu.launch.table import Stream
+from keyfold.backends.cpu.plan import Request, plan_reduction
+from keyfold.backends.cpu.runtime.threads import choose_threads
+from keyfold.backends.cpu.tuning import DIRECT_RATIO, GUESS_FROM, SAMPLE
+from keyfold.core.dtypes import INT64, UINT32, DType
+from keyfold.core.errors import BadData
+from keyfold.core.layout import Form, Operand
+from keyfold.core.problem import MAX_BINS, Histogram, Index
+from keyfold.core.reductions import term_type
 
 _ZERO = array("q", [0, 0])  # of any type
 

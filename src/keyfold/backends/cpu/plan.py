@@ -1,4 +1,4 @@
-"""Chooses how to reduce, from types, shapes and strides alone. Every threshold is here, with its reason."""
+"""Chooses how to reduce, from a spec alone."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -6,47 +6,30 @@ from typing import NamedTuple
 from keyfold.backends import Inapplicable
 from keyfold.backends.cpu.codegen.machine import LAST_CACHE_BYTES, REGISTER_BYTES
 from keyfold.backends.cpu.kernels.jobs import BLOCK
-from keyfold.dtypes import DType
-from keyfold.form import Form, Operand
-from keyfold.reductions import FLOAT32_TERMS, REDUCTIONS, accumulator_type, is_exact, needs_hits
+from keyfold.backends.cpu.tuning import (
+    CACHED_TABLE_BYTES,
+    DIRECT_RATIO,
+    FAR_CACHE_BYTES,
+    FEW_COLUMNS,
+    MAX_PIECES,
+    MAX_SLICES,
+    NARROW_ROW_BYTES,
+    NEAR_CACHE_BYTES,
+    PIECE_LENGTH,
+    READS_PER_ROW,
+    SHORT_ROW,
+    SPARSE_RATIO,
+    TASK_TERMS,
+    TERMS_PER_SLOT,
+    THREAD_BYTES,
+    TINY_TABLE_BYTES,
+)
+from keyfold.core.dtypes import DType
+from keyfold.core.layout import Form, Operand
+from keyfold.core.reductions import FLOAT32_TERMS, REDUCTIONS, accumulator_type, is_exact, needs_hits
 
 STRATEGIES = ("direct", "table", "slices", "hash", "runs")
 _FORCED = "it was forced"
-
-# Past this many outputs an entry, visiting every output costs more than hashing every entry.
-SPARSE_RATIO = 16
-# Under this many entries an output, a table costs more to clear and to write out than it saves.
-DIRECT_RATIO = 2
-# Past this row size, sorting an entry costs less than updating its row in a table.
-NARROW_ROW_BYTES = 64
-# A table of this size stays in a core's second cache while the input streams past.
-CACHED_TABLE_BYTES = 512 << 10
-# Among so few keys a term often waits for the one before it; replicas of this still fit the first cache.
-TINY_TABLE_BYTES = 2 << 10
-# Beyond this, a table is in the last cache or in memory, and its slots are worth asking for early.
-NEAR_CACHE_BYTES = 1 << 20
-# What a last cache may be taken to hold. It is a constant because strategies, and so bits, depend on it.
-FAR_CACHE_BYTES = 16 << 20
-# Rows are asked for this far ahead: what memory delivers to a core in the time of a few misses.
-LOOKAHEAD_BYTES = 12 << 10
-# From this many entries on, a pass to find a histogram's length costs more than a sample and spare bins.
-GUESS_FROM, SAMPLE = 1 << 17, 1024
-# With this many terms a slot, clearing and merging one more table is a small part of filling it.
-TERMS_PER_SLOT = 16
-# Floating sums are cut into slices whatever the machine, so that the largest still has work for each core.
-MAX_SLICES = 64
-# A task of this many terms takes some 10 microseconds, far longer than claiming it.
-TASK_TERMS = 1 << 15
-# Moving this much takes longer than waking one more thread.
-THREAD_BYTES = 256 << 10
-# Rows with fewer entries than this cost more to set up than to reduce, so they are taken side by side.
-SHORT_ROW = 64
-# So few columns with keys of their own do not fill one turn of the loop, so they are taken one by one.
-FEW_COLUMNS = 6
-# Gathered rows are worth copying into blocks that fit the last cache if each is read this often.
-READS_PER_ROW = 8
-# A run is cut into pieces of at least this length, and all runs into at most about this many.
-PIECE_LENGTH, MAX_PIECES = 1024, 512
 
 
 class Request(NamedTuple):

@@ -9,21 +9,29 @@ import numpy as np
 
 from keyfold.arrays import Array, Library
 from keyfold.backends import announce, forced_strategy
-from keyfold.backends.cpu.blocking import BlockedReduction
-from keyfold.backends.cpu.launch import Check, Rules, flat, on_first_use, prefer_huge_pages, reader, rules_of
+from keyfold.backends.cpu.launch.blocked import BlockedReduction
+from keyfold.backends.cpu.launch.job import (
+    Check,
+    Rules,
+    flat,
+    on_first_use,
+    prefer_huge_pages,
+    reader,
+    rules_of,
+)
+from keyfold.backends.cpu.launch.output import Spec, readers_of
+from keyfold.backends.cpu.launch.segmented import RunReduction
+from keyfold.backends.cpu.launch.sort import Found, Scan, Sort
+from keyfold.backends.cpu.launch.table import Stream
+from keyfold.backends.cpu.launch.take import reordering
 from keyfold.backends.cpu.plan import Request, is_sparse, plan_reduction
-from keyfold.backends.cpu.reduction import Spec, readers_of
-from keyfold.backends.cpu.running import RunReduction
-from keyfold.backends.cpu.sorting import Found, Scan, Sort
-from keyfold.backends.cpu.streaming import Stream
-from keyfold.backends.cpu.taking import reordering
-from keyfold.backends.cpu.threads import choose_threads
-from keyfold.dtypes import INT64, DType
-from keyfold.faults import BadData
-from keyfold.form import Form
+from keyfold.backends.cpu.runtime.threads import choose_threads
+from keyfold.core.dtypes import INT64, DType
+from keyfold.core.errors import BadData
+from keyfold.core.layout import Form
+from keyfold.core.problem import Fresh, Index, Scatter
+from keyfold.core.reductions import fill_is_identity, on_type, term_type
 from keyfold.groups import Groups
-from keyfold.problem import Fresh, Index, Scatter
-from keyfold.reductions import fill_is_identity, on_type, term_type
 
 
 def scatter(lib: Library, problem: Scatter, form: Form, out: Array, arg: Array) -> None:

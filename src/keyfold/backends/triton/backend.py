@@ -12,15 +12,15 @@ from keyfold.backends import announce, explaining, forced_strategy
 from keyfold.backends.triton import plan as plans
 from keyfold.backends.triton.chip import Chip, chip_for
 from keyfold.backends.triton.job import GroupsSpec, IndexRules, IndexSpec, Job, dense
-from keyfold.backends.triton.keys import record_bounds
-from keyfold.backends.triton.launch import run
+from keyfold.backends.triton.launch.index import record_bounds
 from keyfold.backends.triton.plan import Plan
-from keyfold.backends.triton.recipe import Recipe
-from keyfold.dtypes import BY_NAME, INT32, INT64, UINT64, DType, position_type
-from keyfold.faults import BadData
-from keyfold.form import Form, Operand
+from keyfold.backends.triton.runtime.launcher import run
+from keyfold.backends.triton.runtime.recipe import Recipe
+from keyfold.core.dtypes import BY_NAME, INT32, INT64, UINT64, DType, position_type
+from keyfold.core.errors import BadData
+from keyfold.core.layout import Form, Operand
+from keyfold.core.problem import MAX_BINS, Dots, Fresh, Histogram, Index, Ravel, Scatter, Take
 from keyfold.groups import Groups
-from keyfold.problem import MAX_BINS, Dots, Fresh, Histogram, Index, Ravel, Scatter, Take
 
 _cached = functools.lru_cache(maxsize=1024)
 _UNUSED = (None,) * 7  # the slots between `Slot.OUT` and `Slot.INDEX`

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from keyfold.dtypes import DType
-from keyfold.form import Operand
+from keyfold.core.dtypes import DType
+from keyfold.core.layout import Operand
 
 
 class IndexRules(NamedTuple):

@@ -6,21 +6,22 @@ from dataclasses import dataclass, field
 import torch
 
 from keyfold.backends import Inapplicable
-from keyfold.backends.triton import elements, rows, sort, tables, take
 from keyfold.backends.triton.chip import Chip
-from keyfold.backends.triton.combine import Rule, rule_for
 from keyfold.backends.triton.job import Job
-from keyfold.backends.triton.keys import UNCHECKED, KeyStore, check_for, record_keys
-from keyfold.backends.triton.recipe import Buffer, Recipe, Slot
-from keyfold.backends.triton.tally import NOMINAL_BYTES, Tally, tally_for
-from keyfold.backends.triton.views import view
-from keyfold.dtypes import INT64, DType
+from keyfold.backends.triton.kernels.index import KeyStore
+from keyfold.backends.triton.kernels.reducers import Rule
+from keyfold.backends.triton.kernels.sort import Runs
+from keyfold.backends.triton.kernels.table_encoding import Tally
+from keyfold.backends.triton.launch import pairwise, segmented, sort, table, take
+from keyfold.backends.triton.launch.index import UNCHECKED, check_for, record_keys
+from keyfold.backends.triton.launch.reducers import rule_for
+from keyfold.backends.triton.launch.table import tally_for
+from keyfold.backends.triton.launch.views import view
+from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot
+from keyfold.backends.triton.tuning import MOST_ENTRIES, NOMINAL_BYTES, RANK_ENTRIES, SHORT_FIBER, SMALL_TABLE
+from keyfold.core.dtypes import INT64, DType
 
 STRATEGIES = ("direct", "owned", "private", "atomic", "rank", "sort")
-
-_RANK_ENTRIES = 1 << 14  # a rank must fit in 15 bits
-_SHORT_LANE = 1 << 14  # entries that one program sweeps in about the time of a launch
-_SMALL_TABLE = 1 << 20  # cells
 
 
 @dataclass(frozen=True)
@@ -74,19 +75,19 @@ def _choose(job: Job, chip: Chip, tally: Tally | None, forced: str | None) -> tu
     few = job.entries <= 8 or job.lanes == 1 or sort.is_sparse(job)
     tabled = tally is not None and _table_wins(job, tally)
     # A table has a cell for each output, which an update of a few of them must not pay for.
-    tabulates = tally is not None and (tabled or job.outputs <= _SMALL_TABLE)
-    owned = tally and tabulates and tables.owned_block(chip, job, tally)
+    tabulates = tally is not None and (tabled or job.outputs <= SMALL_TABLE)
+    owned = tally and tabulates and table.owned_block(chip, job, tally)
     pairs = job.lanes * max(job.entries, 128) ** 2
-    ranks = job.entries <= _RANK_ENTRIES and job.size < (1 << 31) - 2 and pairs <= 16 * chip.rank_pairs
+    ranks = job.entries <= RANK_ENTRIES and job.size < (1 << 31) - 2 and pairs <= 16 * chip.rank_pairs
     options = {
         "direct": (
-            job.entries <= elements.MOST_ENTRIES,
+            job.entries <= MOST_ENTRIES,
             few,
             f"with {job.entries} entries in a lane, each finds the others of its output by itself",
         ),
         "owned": (
             owned,
-            tabled and (job.entries <= _SHORT_LANE or job.batch * job.width >= chip.cores // 2),
+            tabled and (job.entries <= SHORT_FIBER or job.batch * job.width >= chip.cores // 2),
             "a program takes whole lanes and keeps their table to itself, so one launch does everything",
         ),
         "private": (
@@ -114,10 +115,10 @@ def first_choice(options: Mapping[str, tuple[object, object, str]], forced: str 
 
 def _table_wins(job: Job, tally: Tally) -> bool:
     """Each term pays for an atomic, and each entry for a sort. So wide rows are sorted, unless few."""
-    if job.outputs > max(4 * job.terms, 0 if job.in_place else _SMALL_TABLE):
+    if job.outputs > max(4 * job.terms, 0 if job.in_place else SMALL_TABLE):
         return False
     small = (
-        job.entries <= _SHORT_LANE and job.terms <= 1 << 21 and job.size * tally.cell_bytes <= NOMINAL_BYTES
+        job.entries <= SHORT_FIBER and job.terms <= 1 << 21 and job.size * tally.cell_bytes <= NOMINAL_BYTES
     )
     return small or job.batch * job.width <= 4 * job.lanes
 
@@ -128,23 +129,23 @@ def _record_empty(recipe: Recipe, chip: Chip, job: Job, rule: Rule) -> None:
     else:
         record_keys(recipe, chip, job, check_for(job))
     if job.outputs and not job.in_place:
-        rows.record_start(recipe, job)
+        segmented.record_start(recipe, job)
 
 
-def _record_grouped(recipe: Recipe, chip: Chip, job: Job) -> sort.Runs:
+def _record_grouped(recipe: Recipe, chip: Chip, job: Job) -> Runs:
     record_keys(recipe, chip, job, check_for(job))
     return sort.given_runs(job)
 
 
-def _folded(find_runs: Callable[[Recipe, Chip, Job], sort.Runs]) -> Callable[[Recipe, Chip, Job, Rule], None]:
-    return lambda recipe, chip, job, rule: rows.record_fold(
+def _folded(find_runs: Callable[[Recipe, Chip, Job], Runs]) -> Callable[[Recipe, Chip, Job, Rule], None]:
+    return lambda recipe, chip, job, rule: segmented.record_fold(
         recipe, chip, job, rule, find_runs(recipe, chip, job)
     )
 
 
 _FOLDS: dict[str, Callable[[Recipe, Chip, Job, Rule], None]] = {
     "empty": _record_empty,
-    "direct": elements.record_direct,
+    "direct": pairwise.record_direct,
     "grouped": _folded(_record_grouped),
     "sorted": _folded(sort.record_presorted),
     "rank": _folded(sort.record_rank),
@@ -152,12 +153,12 @@ _FOLDS: dict[str, Callable[[Recipe, Chip, Job, Rule], None]] = {
 }
 
 
-_TABLES = {"owned": tables.record_owned, "private": tables.record_private, "atomic": tables.record_atomic}
+_TABLES = {"owned": table.record_owned, "private": table.record_private, "atomic": table.record_atomic}
 
 
 def guess_bins(chip: Chip, dtype: DType, batch: int, entries: int) -> int:
     """The most bins that can be counted while an index is read for its length, at no extra cost; or 0."""
-    if batch != 1 or not _SHORT_LANE < entries < 1 << 31 or not (chip.has_atomics and chip.has_float64):
+    if batch != 1 or not SHORT_FIBER < entries < 1 << 31 or not (chip.has_atomics and chip.has_float64):
         return 0
     return min(1 << dtype.digits, chip.table_bytes // 4, entries // 4)
 

@@ -12,7 +12,7 @@ from keyfold.bench.results import YARDSTICK
 from keyfold.bench.workload import Call, Operands, Workload, peer
 from keyfold.bench.workloads.row_peers import UFUNCS
 from keyfold.bench.workloads.rows import laid_out
-from keyfold.reductions import REDUCTIONS
+from keyfold.core.reductions import REDUCTIONS
 
 _CACHE_LINE = 64
 

@@ -8,7 +8,7 @@ import numpy as np
 from keyfold.bench.workload import Call, Operands, peer
 from keyfold.bench.workloads.counts import wide_index
 from keyfold.bench.workloads.rows import Rows
-from keyfold.reductions import REDUCTIONS
+from keyfold.core.reductions import REDUCTIONS
 
 UFUNCS = {"sum": np.add, "mean": np.add, "prod": np.multiply, "amin": np.minimum, "amax": np.maximum}
 _HALVES = ("float16", "bfloat16")

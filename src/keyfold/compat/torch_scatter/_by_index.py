@@ -9,6 +9,8 @@ from torch import Tensor
 from keyfold.arrays import tensors
 from keyfold.compat.torch_scatter import _shared
 from keyfold.compat.torch_scatter._shared import check_out, expand, fresh, read_src
+from keyfold.core.dispatch import solve
+from keyfold.core.problem import Index, Scatter, Take
 from keyfold.ops.aggregate import aggregate
 from keyfold.ops.arguments import (
     flattened,
@@ -19,8 +21,6 @@ from keyfold.ops.arguments import (
     with_default_size,
 )
 from keyfold.ops.softmax import normalize
-from keyfold.problem import Index, Scatter, Take
-from keyfold.route import solve
 from keyfold.torch import steps
 
 _DIVISOR_OFFSET = 1e-6

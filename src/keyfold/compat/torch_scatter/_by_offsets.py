@@ -9,10 +9,10 @@ from torch import Tensor
 from keyfold.arrays import tensors
 from keyfold.compat.torch_scatter import _shared
 from keyfold.compat.torch_scatter._shared import check_out, fresh, read_src
+from keyfold.core.dispatch import solve
+from keyfold.core.problem import Index, Take
 from keyfold.ops.arguments import read_index
 from keyfold.ops.grouping import segments
-from keyfold.problem import Index, Take
-from keyfold.route import solve
 
 
 class Segments(NamedTuple):

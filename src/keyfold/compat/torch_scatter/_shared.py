@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from keyfold.arrays import Shape, tensors
+from keyfold.core.dispatch import solve
+from keyfold.core.problem import Fresh, Index, Scatter
+from keyfold.core.reductions import REDUCTIONS
 from keyfold.ops.arguments import check_choice, check_defined, read_source, replace_axis
-from keyfold.problem import Fresh, Index, Scatter
-from keyfold.reductions import REDUCTIONS
-from keyfold.route import solve
 from keyfold.torch import steps
 
 SEGMENT_REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "amin", "max": "amax"}

@@ -4,7 +4,7 @@ from llvmlite import ir
 
 from keyfold.backends.cpu.codegen.machine import CONVERTS_FLOAT16
 from keyfold.backends.cpu.codegen.vector import Vector
-from keyfold.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT16, UINT32, DType
+from keyfold.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT16, UINT32, DType
 
 _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
 _INFINITY = 0xFF << 23

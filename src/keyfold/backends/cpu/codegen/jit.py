@@ -13,10 +13,10 @@ from llvmlite import binding
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from keyfold import forks
 from keyfold.backends.cpu.codegen import cache, frontend
 from keyfold.backends.cpu.codegen.machine import FEATURES, PROCESSOR, TRIPLE
 from keyfold.backends.cpu.codegen.records import RecordType
+from keyfold.core import forks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -111,7 +111,7 @@ def _engine() -> Any:
 def _origin() -> str:
     """All that machine code depends on, beside its kernel and variant."""
     here, package = Path(__file__).parent, Path(__file__).parents[3]
-    files = [*here.glob("*.py"), *here.with_name("kernels").glob("*.py")]
-    files += [package / "reductions.py", package / "dtypes.py"]
+    files = [file for name in ("codegen", "kernels", "runtime") for file in here.with_name(name).glob("*.py")]
+    files += [package / "core/reductions.py", package / "core/dtypes.py"]
     sources = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
     return f"{sources} {numba.__version__} {binding.llvm_version_info} {TRIPLE} {PROCESSOR} {FEATURES}"

@@ -8,7 +8,7 @@ from keyfold.backends.cpu.codegen.convert import convert
 from keyfold.backends.cpu.codegen.machine import MASKS_EVERY_TYPE
 from keyfold.backends.cpu.codegen.records import WORD
 from keyfold.backends.cpu.codegen.vector import Vector, call_llvm, llvm_type, mangled
-from keyfold.dtypes import BOOL, INT32, INT64, UINT8, DType
+from keyfold.core.dtypes import BOOL, INT32, INT64, UINT8, DType
 
 Number = list[Vector]  # one vector, or the real and the imaginary part
 _BYTE = ir.IntType(8)

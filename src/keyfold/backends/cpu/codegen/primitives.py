@@ -13,7 +13,7 @@ from keyfold.backends.cpu.codegen.machine import IS_X86
 from keyfold.backends.cpu.codegen.memory import Span, byte_pointer, load, store
 from keyfold.backends.cpu.codegen.records import WORD, RecordType, words
 from keyfold.backends.cpu.codegen.vector import Vector, call_llvm
-from keyfold.dtypes import INT64
+from keyfold.core.dtypes import INT64
 
 _INT = ir.IntType(32)
 

@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from keyfold.dtypes import BOOL, BY_NAME, DType
+from keyfold.core.dtypes import BOOL, BY_NAME, DType
 
 
 def llvm_type(dtype: DType, lanes: int) -> Any:

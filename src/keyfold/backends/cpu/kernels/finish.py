@@ -2,8 +2,8 @@
 
 from keyfold.backends.cpu.codegen.jit import inline
 from keyfold.backends.cpu.codegen.primitives import call, prefetch, words_at
+from keyfold.backends.cpu.kernels.index import LINE
 from keyfold.backends.cpu.kernels.jobs import Job, Tile
-from keyfold.backends.cpu.kernels.keys import LINE
 from keyfold.backends.cpu.kernels.states import load_state, merge, write, write_at
 from keyfold.backends.cpu.kernels.tasks import new_tile, place_tile
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from keyfold.backends.cpu.codegen.memory import Access, Cover
-from keyfold.dtypes import UINT64, DType
+from keyfold.core.dtypes import UINT64, DType
 
 BLOCK = 512  # keys read at a time: 4 KB, which stays in the first cache beside a table
 DROPPED, BAD = -1, -2  # what stands for an entry that has no key

@@ -10,8 +10,8 @@ from keyfold.backends.cpu.codegen.jit import primitive
 from keyfold.backends.cpu.codegen.memory import Span, load
 from keyfold.backends.cpu.codegen.primitives import integer_reader, prefetch, rarely, within, words_at
 from keyfold.backends.cpu.codegen.records import WORD
+from keyfold.backends.cpu.kernels.index import LINE, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import Job
-from keyfold.backends.cpu.kernels.keys import LINE, slice_bounds
 
 _LANES = 64
 _AHEAD = 1024  # entries

@@ -16,8 +16,8 @@ from keyfold.backends.cpu.codegen.primitives import (
     words_at,
 )
 from keyfold.backends.cpu.kernels.hashing import clear_map, number_of
+from keyfold.backends.cpu.kernels.index import read_keys, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Job
-from keyfold.backends.cpu.kernels.keys import read_keys, slice_bounds
 from keyfold.backends.cpu.kernels.tasks import new_block, new_tile
 
 _get = integer_reader("position")

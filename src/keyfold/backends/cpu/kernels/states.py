@@ -19,10 +19,10 @@ from keyfold.backends.cpu.codegen.memory import Access, Number, Span, converted,
 from keyfold.backends.cpu.codegen.primitives import prefetch
 from keyfold.backends.cpu.codegen.records import WORD, read_field
 from keyfold.backends.cpu.codegen.vector import Vector, llvm_type
-from keyfold.backends.cpu.kernels.combine import Combiner, State, combiner_for, multiply
 from keyfold.backends.cpu.kernels.jobs import Folding, Job
-from keyfold.dtypes import BFLOAT16, FLOAT32, INT64, DType
-from keyfold.reductions import REDUCTIONS, accumulator_type, needs_hits
+from keyfold.backends.cpu.kernels.reducers import Combiner, State, combiner_for, multiply
+from keyfold.core.dtypes import BFLOAT16, FLOAT32, INT64, DType
+from keyfold.core.reductions import REDUCTIONS, accumulator_type, needs_hits
 
 
 def _combiner(folding: Folding, short: bool) -> Combiner:

@@ -3,9 +3,9 @@
 from keyfold.backends.cpu.codegen.memory import Span, converted, store
 from keyfold.backends.cpu.codegen.primitives import call, prefetch, words_at
 from keyfold.backends.cpu.codegen.vector import Vector
-from keyfold.backends.cpu.kernels.combine import State
+from keyfold.backends.cpu.kernels.index import LINE, read_keys, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, Job
-from keyfold.backends.cpu.kernels.keys import LINE, read_keys, slice_bounds
+from keyfold.backends.cpu.kernels.reducers import State
 from keyfold.backends.cpu.kernels.states import Emitter, add_term, identity, state_primitive
 from keyfold.backends.cpu.kernels.tasks import new_block, new_tile, place_tile
 

@@ -6,7 +6,7 @@ import torch
 import triton
 
 from keyfold.backends.triton.ascend import plan
-from keyfold.backends.triton.ascend.schedule import Ascend
+from keyfold.backends.triton.ascend.launch.tiling import Ascend
 
 
 def _chip(name: str, cores: int, buffer_kib: int, has_wide_unsigned: bool) -> Ascend:

@@ -8,20 +8,28 @@ from dataclasses import dataclass, field
 import torch
 
 from keyfold.backends.triton import plan as portable
-from keyfold.backends.triton.ascend import indexing, rows, tables, take
-from keyfold.backends.triton.ascend.schedule import PARTS, Ascend, Schedule
-from keyfold.backends.triton.ascend.totals import summation_for
-from keyfold.backends.triton.combine import refuse_float64
+from keyfold.backends.triton.ascend.launch import index, segmented, table, take
+from keyfold.backends.triton.ascend.launch.reducers import summation_for
+from keyfold.backends.triton.ascend.launch.tiling import Ascend, Schedule
+from keyfold.backends.triton.ascend.tuning import (
+    FEW_BINS,
+    FEW_ENTRIES,
+    MOST_PAIRWISE,
+    MOST_WINDOWS,
+    NOMINAL_WINDOW,
+    PARTS,
+    WIDE_ROW,
+)
 from keyfold.backends.triton.job import Job
-from keyfold.backends.triton.keys import UNCHECKED, KeyStore, check_for, indices_for
-from keyfold.backends.triton.recipe import Buffer, Constant, Slot
-from keyfold.backends.triton.rows import record_start
-from keyfold.backends.triton.sort import SortedKeys, given_runs, is_sparse
-from keyfold.backends.triton.views import ceil_div, view
-from keyfold.dtypes import INT64
-
-_NOMINAL_WINDOW = 4096  # bins
-_MOST_WINDOWS = 256  # each reads the whole index, so beyond a few for each core a sort does less work
+from keyfold.backends.triton.kernels.index import KeyStore
+from keyfold.backends.triton.kernels.sort import SortedKeys
+from keyfold.backends.triton.launch.index import UNCHECKED, check_for, indices_for
+from keyfold.backends.triton.launch.reducers import refuse_float64
+from keyfold.backends.triton.launch.segmented import record_start
+from keyfold.backends.triton.launch.sort import given_runs, is_sparse
+from keyfold.backends.triton.launch.views import ceil_div, view
+from keyfold.backends.triton.runtime.recipe import Buffer, Constant, Slot
+from keyfold.core.dtypes import INT64
 
 
 @dataclass(frozen=True)
@@ -61,12 +69,12 @@ def plan_scatter(job: Job, chip: Ascend, forced: str | None = None) -> Plan:
     if strategy == "empty":
         _record_empty(recipe, chip, job)
     elif strategy == "direct":
-        indexing.record_check(recipe, chip, job)
-        rows.record_direct(recipe, chip, job)
+        index.record_check(recipe, chip, job)
+        segmented.record_direct(recipe, chip, job)
     elif strategy in ("single", "private"):
-        rule = tables.table_rule(job, chip)
-        tables.record_tables(recipe, chip, job, strategy == "private")
-        if strategy == "single" and job.size > tables.window_for(job, chip, rule, False).bins:
+        rule = table.table_rule(job, chip)
+        table.record_tables(recipe, chip, job, strategy == "private")
+        if strategy == "single" and job.size > table.window_for(job, chip, rule, False).bins:
             strategy = "windows"
             reasons = ["the outputs exceed the buffer, so each core owns a window of them and writes it"]
         reasons.append("the table counts its hits" if rule.counts else "the mode needs no hit counts")
@@ -87,20 +95,20 @@ def _choose(job: Job, forced: str | None) -> tuple[str, str]:
     """The first path that is valid and expected to win."""
     lanes = job.batch * job.width
     # A table has a cell for each output, which an update of a few of them must not pay for.
-    dense = job.histogram or not is_sparse(job) or (not job.in_place and job.size <= _NOMINAL_WINDOW)
-    windows = ceil_div(job.size, _NOMINAL_WINDOW)
-    narrow = job.gather is None and rows.row_bytes(job) < rows.WIDE_ROW
-    tabled = dense and narrow and windows <= max(_MOST_WINDOWS // lanes, 2)
-    few_bins = job.gather is None and job.size <= tables.FEW_BINS
+    dense = job.histogram or not is_sparse(job) or (not job.in_place and job.size <= NOMINAL_WINDOW)
+    windows = ceil_div(job.size, NOMINAL_WINDOW)
+    narrow = job.gather is None and segmented.row_bytes(job) < WIDE_ROW
+    tabled = dense and narrow and windows <= max(MOST_WINDOWS // lanes, 2)
+    few_bins = job.gather is None and job.size <= FEW_BINS
     options = {
         "direct": (
-            job.entries <= rows.MOST_DIRECT and not job.histogram,
+            job.entries <= MOST_PAIRWISE and not job.histogram,
             job.entries <= 8 or not tabled,
             "a lane has few entries, so each finds the others of its output by itself",
         ),
         "private": (
             few_bins,
-            tabled and job.entries > tables.FEW_ENTRIES and 2 * lanes <= PARTS,
+            tabled and job.entries > FEW_ENTRIES and 2 * lanes <= PARTS,
             "many entries meet few outputs, so slices fill private tables, which are merged once, in order",
         ),
         "single": (
@@ -116,9 +124,9 @@ def _choose(job: Job, forced: str | None) -> tuple[str, str]:
 
 def _record_empty(recipe: Schedule, chip: Ascend, job: Job) -> None:
     if job.ascends and job.drops and job.size:
-        indexing.record_sort(recipe, chip, job)
+        index.record_sort(recipe, chip, job)
     else:
-        indexing.record_check(recipe, chip, job)
+        index.record_check(recipe, chip, job)
     if job.outputs and not job.in_place:
         record_start(recipe, job)
 
@@ -127,19 +135,19 @@ def _record_runs(recipe: Schedule, chip: Ascend, job: Job, strategy: str) -> str
     """Gives the reason for the shape of the tile."""
     order: Buffer | None = None
     if strategy == "sort":
-        keys, order = indexing.record_sort(recipe, chip, job)
+        keys, order = index.record_sort(recipe, chip, job)
     elif strategy == "sorted":
-        indexing.record_keys(recipe, chip, job, check_for(job))
+        index.record_keys(recipe, chip, job, check_for(job))
         values = indices_for(job)[0].array
         keys = SortedKeys(values.data, values.entry, 0)
     else:
-        indexing.record_check(recipe, chip, job)
+        index.record_check(recipe, chip, job)
         runs = given_runs(job)
         keys, order = SortedKeys(runs.offsets, Constant(1), 0), runs.order
-    size = rows.row_bytes(job)
+    size = segmented.row_bytes(job)
     scattered = strategy == "sort" and is_sparse(job)
-    rows.record_fold(recipe, chip, job, keys, order, size < rows.WIDE_ROW and not scattered)
-    if size >= rows.WIDE_ROW:
+    segmented.record_fold(recipe, chip, job, keys, order, size < WIDE_ROW and not scattered)
+    if size >= WIDE_ROW:
         return f"a row has {size} bytes, so vectors lie along it"
     if scattered:
         return "the outputs outnumber the entries, so runs are short and go entry by entry"
@@ -151,7 +159,7 @@ def plan_take(job: Job, chip: Ascend) -> Plan:
     if job.terms and job.size:
         take.record_take(recipe, chip, job)
     else:
-        indexing.record_check(recipe, chip, job)
+        index.record_check(recipe, chip, job)
         record_start(recipe, job)
     return Plan("take", ("one launch checks the index and copies the rows",), recipe, chip)
 
@@ -161,21 +169,21 @@ def plan_dots(job: Job, chip: Ascend) -> Plan:
     if job.entries * job.batch:
         take.record_dots(recipe, chip, job)
     else:
-        indexing.record_check(recipe, chip, job)
+        index.record_check(recipe, chip, job)
     return Plan("dots", ("one launch checks the indices and multiplies the rows",), recipe, chip)
 
 
 def plan_ravel(job: Job, chip: Ascend) -> Plan:
     recipe = _begin(job, chip)
-    indexing.record_keys(recipe, chip, job, check_for(job), KeyStore(view(Slot.OUT, job.out, 1, 1), -1))
+    index.record_keys(recipe, chip, job, check_for(job), KeyStore(view(Slot.OUT, job.out, 1, 1), -1))
     return Plan("ravel", ("one launch checks the indices and joins them",), recipe, chip)
 
 
 def plan_group(job: Job, chip: Ascend) -> Plan:
     """The keys go to `Slot.OUT`, and the rest of the `Groups` to `Slot.OFFSETS` and `Slot.ORDER`."""
     recipe = _begin(job, chip)
-    keys, order = indexing.record_sort(recipe, chip, job)
-    indexing.record_offsets(recipe, job, keys, Buffer(Slot.OFFSETS, INT64))
+    keys, order = index.record_sort(recipe, chip, job)
+    index.record_offsets(recipe, job, keys, Buffer(Slot.OFFSETS, INT64))
     recipe.call(torch.Tensor.copy_, Buffer(Slot.ORDER, job.out.dtype), order)
-    indexing.record_keys(recipe, chip, job, UNCHECKED, KeyStore(view(Slot.OUT, job.out, 1, 1), -1))
+    index.record_keys(recipe, chip, job, UNCHECKED, KeyStore(view(Slot.OUT, job.out, 1, 1), -1))
     return Plan("sort", ("the keys are sorted, and their runs found by search",), recipe, chip)

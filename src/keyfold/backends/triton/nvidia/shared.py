@@ -9,7 +9,7 @@ Unlike `tl.atomic_add`, inline PTX runs in every thread that holds a copy of an 
 
 import triton.language as tl
 
-from keyfold.backends.triton.jit import device_function
+from keyfold.backends.triton.kernels.jit import device_function
 
 SPARE_BYTES = 128  # the very end holds a word for each lane of a warp, which nothing reads
 

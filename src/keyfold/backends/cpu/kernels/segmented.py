@@ -1,0 +1,208 @@
+"""Reduces runs of entries with one key, in registers, and writes each output row once.
+
+A task takes what starts in its slice of the sorted positions. A short run, of at most FLOAT32_TERMS terms, is
+summed in the terms' own type. A long run is cut from its own start into pieces, and those into chunks of that
+length, so its bits depend neither on the slices nor on its neighbours. A piece's chunks are merged in a table
+of wide states, and a run's tables in order.
+"""
+
+from typing import Any
+
+from keyfold.backends.cpu.codegen.jit import inline, shared
+from keyfold.backends.cpu.codegen.primitives import (
+    call,
+    clamp,
+    integer_reader,
+    prefetch,
+    rarely,
+    within,
+    words_at,
+)
+from keyfold.backends.cpu.kernels.finish import prefetch_output
+from keyfold.backends.cpu.kernels.index import LINE
+from keyfold.backends.cpu.kernels.jobs import Job, Tile
+from keyfold.backends.cpu.kernels.states import (
+    add_term,
+    merge_into,
+    short_identity,
+    write,
+)
+from keyfold.backends.cpu.kernels.tasks import new_tile, place_tile
+from keyfold.core.reductions import FLOAT32_TERMS
+
+_order = integer_reader("order")
+_gather = integer_reader("gather")
+OUTPUTS_AHEAD = 8
+
+
+def reduce_short_runs(job: Job, task: int, worker: int) -> int:
+    folding = job.variant
+    tile = new_tile()
+    low = place_tile(job, tile, task) * job.split.slice_length
+    batch, strips = tile.batch, range(tile.column, tile.column + tile.columns) if folding.wide else range(1)
+    batches = min(job.split.batches, job.batch - batch) if folding.wide else 1
+    in_place = job.out.address == job.base.address
+    for run in range(_first_run_from(job, low), _first_run_from(job, low + job.split.slice_length)):
+        start, stop, key = _run(job, run)
+        if rarely(stop - start > FLOAT32_TERMS):
+            job.status.long_runs = 1
+        elif (stop > start or not in_place) and within(key, job.size):
+            coming = _coming_key(job, run) if folding.wide or job.runs.outputs else key + OUTPUTS_AHEAD
+            for head in range(batch, batch + batches):
+                for strip in strips:
+                    left, right = _edge(job, strip), _edge(job, strip + 1)
+                    prefetch_output(job, head, coming, left)
+                    state = _chunk(job, head, start, stop, left, right)
+                    write(job, head, key, left, right - left, stop - start, state)
+    return 0
+
+
+def reduce_long_runs(job: Job, task: int, worker: int) -> int:
+    tile, piece_length = new_tile(), job.runs.piece_length
+    low = place_tile(job, tile, task) * job.split.slice_length
+    high = low + job.split.slice_length
+    for run in range(max(_first_run_from(job, low) - 1, 0), _first_run_from(job, high)):
+        start, stop, key = _run(job, run)
+        if stop - start <= FLOAT32_TERMS or not within(key, job.size):
+            continue
+        # The pieces that start in this slice.
+        begin = start if start >= low else low + (start - low) % piece_length
+        for first in range(begin, min(stop, high + (start - high) % piece_length), FLOAT32_TERMS):
+            table = _table_of(job, start, stop - start, first, worker)
+            opens = 0 if (first - start) % piece_length else 1
+            for head in range(tile.batch, min(tile.batch + job.split.batches, job.batch)):
+                for strip in range(tile.column, tile.column + tile.columns):
+                    left, right = _edge(job, strip), _edge(job, strip + 1)
+                    state = _chunk(job, head, first, min(first + FLOAT32_TERMS, stop), left, right)
+                    merge_into(job, table, head * job.tables.pitch + left, right - left, opens, state)
+        if stop - start > piece_length:
+            job.status.long_runs = 1
+        elif start >= low:
+            _finish_run(job, tile, start, stop - start, key, worker)
+    return 0
+
+
+def merge_pieces(job: Job, task: int, worker: int) -> int:
+    tile = new_tile()
+    low = place_tile(job, tile, task) * job.split.slice_length
+    for run in range(_first_run_from(job, low), _first_run_from(job, low + job.split.slice_length)):
+        start, stop, key = _run(job, run)
+        if stop - start > job.runs.piece_length and within(key, job.size):
+            _finish_run(job, tile, start, stop - start, key, worker)
+    return 0
+
+
+@shared
+def _edge(job: Job, strip: int) -> int:
+    return strip * job.runs.strip + min(strip, job.runs.wider_strips)
+
+
+@inline
+def _chunk(job: Job, batch: int, start: int, stop: int, column: int, right: int) -> Any:
+    state = short_identity(job)
+    for position in range(start, stop):
+        if job.variant.looks_ahead:
+            _prefetch_term(job, batch, position, column, right)
+        entry = _entry(job, position)
+        row = _row(job, position if job.variant.gather_is_sorted else entry)
+        state = add_term(job, batch, entry, row, column, right - column, state)
+    return state
+
+
+@inline
+def _coming_key(job: Job, run: int) -> int:
+    """An output that will soon be written, where the processor could not guess it."""
+    last, starts = job.runs.count - 1, words_at(job.runs.starts)
+    if job.runs.outputs:
+        return words_at(job.runs.outputs)[min(run + (1 if job.variant.wide else OUTPUTS_AHEAD), last)]
+    coming = run + 1
+    while coming < min(last, run + 64) and starts[coming] == starts[coming + 1]:
+        coming += 1
+    return coming
+
+
+@shared
+def _first_run_from(job: Job, position: int) -> int:
+    starts, low, high = words_at(job.runs.starts), 0, job.runs.count
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if starts[middle] < position else (low, middle)
+    return low
+
+
+@shared
+def _run(job: Job, run: int) -> tuple[int, int, int]:
+    starts = words_at(job.runs.starts)
+    stop = clamp(starts[run + 1], job.runs.positions)
+    return clamp(starts[run], stop), stop, words_at(job.runs.outputs)[run] if job.runs.outputs else run
+
+
+@shared
+def _table_of(job: Job, start: int, length: int, position: int, worker: int) -> int:
+    """The table for the piece at `position`: one of its own, or if the run is one piece, the thread's."""
+    piece_length = job.runs.piece_length
+    if length > piece_length:
+        # Two tables for each piece's length of positions keep the pieces of different runs apart.
+        number = 2 * (start // piece_length) + (position - start) // piece_length
+    else:
+        number = 2 * (job.runs.positions // piece_length + 1) + worker
+    return job.tables.address + number * job.tables.bytes
+
+
+@shared
+def _finish_run(job: Job, tile: Tile, start: int, length: int, key: int, worker: int) -> None:
+    row = new_tile()
+    left, right = _edge(job, tile.column), _edge(job, tile.column + tile.columns)
+    row.column, row.columns, row.low, row.owned, row.hits = left, right - left, key, 1, length
+    row.table, row.copies = _table_of(job, start, length, start, worker), -(-length // job.runs.piece_length)
+    for batch in range(tile.batch, min(tile.batch + job.split.batches, job.batch)):
+        row.batch, row.first = batch, batch * job.tables.pitch + left
+        call(job.finish, job, row)
+
+
+@inline
+def _entry(job: Job, position: int) -> int:
+    if not job.variant.ordered:
+        return position
+    return clamp(_order(job, job.runs.order, position * job.variant.order_bytes), job.entries - 1)
+
+
+@inline
+def _row(job: Job, entry: int) -> int:
+    if not job.variant.gathers:
+        return entry
+    return clamp(_gather(job, job.gather.values.address, entry * job.gather.values.entry), job.rows - 1)
+
+
+@inline
+def _prefetch_term(job: Job, batch: int, position: int, column: int, right: int) -> None:
+    """Ask for the same columns of a later row, and for what will be needed to find the row after that."""
+    folding = job.variant
+    runs = job.runs
+    row = position + runs.lookahead
+    if folding.ordered or folding.gathers:
+        row = min(row, runs.positions - 1)
+        if folding.ordered and not folding.gather_is_sorted:
+            row = _entry(job, row)
+        if folding.gathers:
+            row = _gather(job, job.gather.values.address, row * job.gather.values.entry)
+    address = job.src.address + batch * job.src.batch + row * job.src.entry + column * job.src.column
+    for offset in range(0, folding.src_bytes, LINE):
+        prefetch(address + offset)
+    if folding.ordered or folding.gathers or not folding.src_bytes:  # rows seldom start on a line
+        prefetch(address + (right - column - 1) * job.src.column)
+    if folding.ordered and (folding.gathers or folding.weighted):
+        entry = _entry(job, min(position + 2 * runs.lookahead, runs.positions - 1))
+        if folding.gathers and not folding.gather_is_sorted:
+            prefetch(job.gather.values.address + entry * job.gather.values.entry)
+        if folding.weighted:
+            prefetch(job.weights.address + batch * job.weights.batch + entry * job.weights.entry)
+
+
+def find_long_runs(job: Job, task: int, worker: int) -> int:
+    starts, share, longest = words_at(job.runs.starts), job.runs.count // job.status.tasks + 1, 0
+    for run in range(task * share, min(task * share + share, job.runs.count)):
+        longest = max(longest, starts[run + 1] - starts[run])
+    if longest > FLOAT32_TERMS:
+        job.status.long_runs = 1
+    return 0

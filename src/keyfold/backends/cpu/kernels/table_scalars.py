@@ -1,0 +1,162 @@
+"""Reduces single numbers by one index, in a single loop. It gives the bits of `reduce_stream`.
+
+So little is done for each entry that staging would take as long again, and would keep memory idle meanwhile.
+The loop runs along a line: a row of a tile, or with one column a block of entries. The plan sets the column
+strides to suit.
+"""
+
+from keyfold.backends.cpu.codegen.jit import inline
+from keyfold.backends.cpu.codegen.primitives import call, integer_reader, pick, prefetch, rarely, within
+from keyfold.backends.cpu.kernels.index import key_of, slice_bounds
+from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Job, Tile
+from keyfold.backends.cpu.kernels.states import (
+    add_term,
+    load_state,
+    merge,
+    prefetch_slot,
+    short_identity,
+    store_state,
+    write,
+)
+from keyfold.backends.cpu.kernels.table import NO_KEY, close_table, follow_hot_key, open_table
+from keyfold.backends.cpu.kernels.tasks import new_tile, place_tile
+
+_value = integer_reader("keys")
+STREAM_AHEAD = 512  # entries
+OUTPUTS_AHEAD, SLOTS_AHEAD = 32, 192
+
+
+def reduce_scalars(job: Job, task: int, worker: int) -> int:
+    folding = job.variant
+    index, tile = job.reader.values, new_tile()
+    start, stop = slice_bounds(job, place_tile(job, tile, task))
+    open_table(job, tile, task, worker)
+    corner = index.address + tile.batch * index.batch
+    # Values below this are keys as they stand. It rises with the highest key, which so costs nothing to find.
+    limit = job.status.highest + 1
+    for first in range(start, stop, 1 if folding.elementwise else BLOCK):
+        if folding.elementwise:
+            entry, left, right = first, tile.column, tile.column + tile.columns
+        else:
+            entry, left, right = 0, first, min(first + BLOCK, stop)
+        line = corner + entry * index.entry
+        if folding.spreads and right - left == BLOCK:
+            voters = _key(job, line, left), _key(job, line, left + BLOCK // 2), _key(job, line, right - 1)
+            follow_hot_key(job, tile, *voters)
+        tile.first, column = entry, left
+        place = tile.table, tile.batch, entry, tile.column, tile.hot, tile.owned + 1
+        while column < right:
+            column = call(job.stage, job, tile, line, column, right, limit)
+            # What is left of that group: a value that needs a closer look, or the end of the line.
+            stop_of_group = min(left + (column - left | SPARE_ROWS - 1) + 1, right)
+            while column < stop_of_group:
+                key = _key(job, line, column)
+                if key >= 0:
+                    limit = max(limit, key + 1)
+                    _add(job, place, key, column, column - left & SPARE_ROWS - 1, folding.spreads)
+                elif key == BAD:
+                    job.status.bad = 1
+                column += 1
+        if job.status.bad:
+            return 0
+    if folding.replicates:
+        _merge_replicas(job, tile.table)
+    close_table(job, tile, limit - 1)
+    return 0
+
+
+@inline
+def _read(job: Job, line: int, column: int) -> int:
+    return _value(job, line, column * (job.variant.index_bytes or job.reader.values.column))
+
+
+@inline
+def _key(job: Job, line: int, column: int) -> int:
+    return key_of(job.reader, _read(job, line, column), job.variant.wraps, job.variant.ignores)
+
+
+def add_groups(job: Job, tile: Tile, line: int, column: int, right: int, limit: int) -> int:
+    """Add whole groups of a line while the values are below `limit`, and return the first column not added.
+
+    It is a kernel of its own so that its loop has the registers to itself.
+    """
+    # Twice, so that the usual loop is compiled without the test for a hot key.
+    if job.variant.spreads and tile.hot != NO_KEY:
+        return _add_groups(job, tile, line, column, right, limit, True)
+    return _add_groups(job, tile, line, column, right, limit, False)
+
+
+@inline
+def _add_groups(job: Job, tile: Tile, line: int, group: int, right: int, limit: int, is_hot: bool) -> int:
+    folding = job.variant
+    entry, rows = tile.first, job.split.rows_ahead
+    src = job.src.address + tile.batch * job.src.batch + entry * job.src.entry
+    src_ahead = src + (rows * job.src.entry if folding.elementwise else STREAM_AHEAD * folding.src_bytes)
+    index_ahead = line + (
+        rows * job.reader.values.entry if folding.elementwise else STREAM_AHEAD * folding.index_bytes
+    )
+    base_ahead = job.base.address + (tile.batch + folding.direct) * job.base.batch
+    place = tile.table, tile.batch, entry, tile.column, tile.hot, tile.owned + 1
+    while group <= right - SPARE_ROWS:
+        # A late index makes the processor guess, often wrongly, that an addition needs no earlier one.
+        prefetch(index_ahead + group * folding.index_bytes)
+        if folding.src_bytes:
+            prefetch(src_ahead + group * folding.src_bytes)
+        if folding.revisits:
+            prefetch(base_ahead + min(group, job.size) * job.base.entry)
+        # The processor overlaps so short a loop's misses by itself, unless they are few and go to memory.
+        if folding.looks_ahead and (folding.direct or is_hot):
+            _prefetch_slots(job, tile, line, group, right if folding.elementwise else job.entries)
+        for turn in range(SPARE_ROWS):
+            key = _read(job, line, group + turn)
+            if rarely(not within(key, limit)):
+                return group + turn
+            _add(job, place, key, group + turn, turn, is_hot)
+        group += SPARE_ROWS
+    return group
+
+
+@inline
+def _prefetch_slots(job: Job, tile: Tile, line: int, group: int, stop: int) -> None:
+    folding = job.variant
+    first = group + (OUTPUTS_AHEAD if folding.direct else SLOTS_AHEAD)
+    if first + SPARE_ROWS <= stop:
+        for turn in range(SPARE_ROWS):
+            key, column = _read(job, line, first + turn), first + turn if folding.elementwise else 0
+            if folding.direct:
+                prefetch(
+                    job.out.address
+                    + tile.batch * job.out.batch
+                    + key * job.out.entry
+                    + column * job.out.column
+                )
+            else:
+                prefetch_slot(job, tile.table, key)
+
+
+@inline
+def _add(job: Job, place: tuple[int, ...], key: int, column: int, turn: int, is_hot: bool) -> None:
+    folding = job.variant
+    table, batch, entry, left, hot, spares = place
+    if folding.direct:
+        state = add_term(job, batch, entry, entry, column, 1, short_identity(job))
+        write(job, batch, key, column if folding.elementwise else 0, 1, 1, state)
+    else:
+        if folding.elementwise:
+            slot = key * job.tables.pitch + column - left
+        elif folding.replicates:
+            slot = key * SPARE_ROWS + turn
+        else:
+            slot = pick(key == hot, spares + turn, key) if is_hot else key
+        store_state(
+            job, table, slot, add_term(job, batch, entry, entry, column, 1, load_state(job, table, slot))
+        )
+
+
+@inline
+def _merge_replicas(job: Job, table: int) -> None:
+    for key in range(job.size):
+        state = load_state(job, table, key * SPARE_ROWS)
+        for turn in range(1, SPARE_ROWS):
+            state = merge(job, state, load_state(job, table, key * SPARE_ROWS + turn))
+        store_state(job, table, key, state)

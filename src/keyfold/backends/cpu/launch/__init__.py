@@ -1,0 +1,1 @@
+"""Host code: turns a plan into jobs for the kernels."""

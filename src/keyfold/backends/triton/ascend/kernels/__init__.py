@@ -1,0 +1,1 @@
+"""Device code, and the records that it takes."""

@@ -1,0 +1,41 @@
+# mypy: allow-untyped-defs
+"""A few entries in each lane: no sort, no workspace, and nothing touched but what is hit.
+
+The first entry with a key gathers all that have it, and writes their output.
+"""
+
+import triton.language as tl
+
+from keyfold.backends.triton.kernels.index import read_key, read_states, report
+from keyfold.backends.triton.kernels.jit import kernel
+from keyfold.backends.triton.kernels.reducers import finish, merge, merge_last_axis, neutral
+from keyfold.backends.triton.kernels.segmented import count_tiles, locate_tile, place_lane
+from keyfold.backends.triton.kernels.views import first_unit
+
+
+@kernel
+def fold_direct(
+    target, source, indices, lanes, entries, visits, check, RULE: tl.constexpr, TILE: tl.constexpr
+):
+    unit = first_unit()
+    while unit < count_tiles(visits, lanes, TILE):
+        visit, copy, column = locate_tile(unit, lanes, TILE)
+        lane, mine = visit // entries, visit % entries
+        own_b, own_c = place_lane(lanes, lane, 0, 0)
+        b, c = place_lane(lanes, lane, copy, column)
+        wanted = column < lanes.width
+        key, leads, bad = read_key(indices, source.gather, own_b, mine, own_c, visit < visits)
+        report(check, bad)
+        state, terms = neutral(leads & wanted, RULE), mine * 0
+        done = entries * 0
+        while done < entries:
+            j = done + tl.arange(0, TILE.terms)[None, None, :]
+            other, same, _ = read_key(indices, None, own_b, j, own_c, leads & (j < entries))
+            same &= other == key
+            leads &= tl.sum((same & (j < mine)).to(tl.int32), 2, keep_dims=True) == 0
+            terms += tl.sum(same.to(tl.int32), 2, keep_dims=True)
+            states = read_states(source, b, j, c, same & leads, wanted, RULE)
+            state = merge(state, merge_last_axis(states, TILE.halvings, RULE), RULE)
+            done += TILE.terms
+        finish(target, b, key.to(tl.int64), c, state, terms, leads & wanted, RULE)
+        unit += tl.num_programs(0)

@@ -1,0 +1,265 @@
+# mypy: allow-untyped-defs, disable-error-code="assignment, misc"
+"""The reductions. Kernels know none of them: they `lift` terms into states, `merge` those and `finish` one.
+
+A state is a tuple of tensors. It ends with the number of its terms if `Rule.counts` is set.
+
+| `Rule.kind` | state |
+|---|---|
+| sum, prod | the value |
+| halves | the sums of the low and of the high 32 bits, so that an integer mean never overflows |
+| greatest | an integer that ascends with the term (descends, for amin), and with `ranks` its position |
+| last | the position and the value |
+| logsumexp | the greatest term, and the sum of the others' exponentials divided by its own |
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton.language as tl
+
+from keyfold.backends.triton.kernels.jit import bits_type, device_function
+from keyfold.backends.triton.kernels.views import View, convert, from_bits, load, store
+from keyfold.backends.triton.runtime.recipe import Buffer
+from keyfold.core.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: str
+    term: tl.dtype  # of one part
+    paired: bool
+    descends: bool
+    divides: bool
+    ranks: bool
+    counts: bool  # terms may be left out on the way, so the length of a run is not their number
+    omit_nan: bool
+    include_self: bool
+    dtypes: tuple[DType, ...]  # of the parts of a state
+    types: tuple[tl.dtype, ...]  # the same, for kernels
+    neutral: tuple[int, ...]  # the bits of the state of no terms
+
+
+class Target(NamedTuple):
+    out: View
+    base: View | None  # the old values, if anything reads them
+    arg: Buffer | None
+    fill: tuple[int, int] | None  # for outputs with no term, unless they keep or copy the old value
+    writes_all: bool
+
+
+@device_function
+def as_term(value, RULE: tl.constexpr):
+    term = (convert(value[0], RULE.term),)
+    if len(value) == 2:
+        term = (term[0], convert(value[1], RULE.term))
+    elif RULE.paired:
+        term = (term[0], tl.full(term[0].shape, 0, RULE.term))
+    return term
+
+
+@device_function
+def multiply(x, y):
+    if len(x) == 2:  # noqa: SIM108
+        product = (x[0] * y[0] - x[1] * y[1], x[0] * y[1] + x[1] * y[0])
+    else:
+        product = (x[0] * y[0],)
+    return product
+
+
+@device_function
+def neutral_part(like, PART: tl.constexpr, RULE: tl.constexpr):
+    return from_bits(tl.full(like.shape, RULE.neutral[PART], bits_type(RULE.types[PART])), RULE.types[PART])
+
+
+@device_function
+def neutral(like, RULE: tl.constexpr):
+    state = ()
+    for part in tl.static_range(len(RULE.types)):
+        state += (neutral_part(like, part, RULE),)
+    return state
+
+
+@device_function
+def only_where(live, state, RULE: tl.constexpr):
+    """`state` where `live`, and the neutral one elsewhere."""
+    kept = ()
+    for part in tl.static_range(len(RULE.types)):
+        kept += (tl.where(live, state[part], neutral_part(live, part, RULE)),)
+    return kept
+
+
+@device_function
+def lift(term, position, live, RULE: tl.constexpr):
+    """The states of single terms."""
+    x = term[0]
+    if RULE.omit_nan:
+        live &= (x == x) & (term[-1] == term[-1])
+    if RULE.kind == "greatest":
+        state = (_to_ordered(x, RULE),)
+        if RULE.ranks:
+            state += (position,)
+    elif RULE.kind == "last":
+        state = (position,) + term  # noqa: RUF005
+    elif RULE.kind == "halves":
+        state = (x.to(tl.int64) & 0xFFFFFFFF, x.to(tl.int64) >> 32)
+        if RULE.term == tl.uint64:
+            state = (state[0], state[1] & 0xFFFFFFFF)
+    elif RULE.kind == "logsumexp":
+        state = (x, tl.full(x.shape, 0, x.dtype))
+    else:
+        state = (x.to(RULE.types[0]),)
+        if RULE.paired:
+            state += (term[1].to(RULE.types[0]),)
+    if RULE.counts:
+        state += (live.to(tl.int64),)
+    return only_where(live, state, RULE)
+
+
+@device_function
+def merge(x, y, RULE: tl.constexpr):
+    if RULE.kind == "greatest":
+        state = (tl.maximum(x[0], y[0]),)
+        if RULE.ranks:
+            state += (tl.where((x[0] > y[0]) | ((x[0] == y[0]) & (x[1] < y[1])), x[1], y[1]),)
+    elif RULE.kind == "last":
+        state = ()
+        for part in tl.static_range(2 + RULE.paired):
+            state += (tl.where(x[0] > y[0], x[part], y[part]),)
+    elif RULE.kind == "logsumexp":
+        leads = x[0] > y[0]
+        peak = tl.where(leads, x[0], y[0])
+        lesser = (tl.where(leads, y[1], x[1]) + 1) * _share(tl.where(leads, y[0], x[0]), peak)
+        state = (peak, tl.where(leads, x[1], y[1]) + lesser)
+    elif RULE.kind == "prod":
+        state = multiply((x[0], x[1]), (y[0], y[1])) if RULE.paired else (x[0] * y[0],)
+    else:
+        state = (x[0] + y[0],)
+        if RULE.paired or RULE.kind == "halves":
+            state += (x[1] + y[1],)
+    if RULE.counts:
+        state += (x[-1] + y[-1],)
+    return state
+
+
+@device_function
+def _share(x, peak):
+    return tl.exp(tl.where(x == peak, 0, x - peak))  # infinities must not meet in a difference
+
+
+@device_function
+def merge_last_axis(state, HALVINGS: tl.constexpr, RULE: tl.constexpr):
+    """Merge neighbours until the last of three axes has length 1.
+
+    `tl.sum` would add in an order that follows the compiler's layout, and so the arrays' alignment.
+    """
+    for _ in tl.static_range(HALVINGS):
+        evens, odds = (), ()
+        for part in tl.static_range(len(RULE.types)):
+            x = state[part]
+            even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2] // 2, 2)))
+            evens += (even,)
+            odds += (odd,)
+        state = merge(evens, odds, RULE)
+    return state
+
+
+@device_function
+def _to_ordered(x, RULE: tl.constexpr):
+    """A signed integer in the order of the reduction, in which -0 is below +0 and NaN beats everything."""
+    LEAST: tl.constexpr = RULE.neutral[0]
+    if RULE.term.is_floating():
+        key = x.to(RULE.types[0], bitcast=True)
+        key = tl.where(key < 0, key ^ ~LEAST, key)
+    else:
+        key = x.to(RULE.types[0])
+        if RULE.term.is_int_unsigned():
+            key ^= LEAST
+    if RULE.descends:
+        key = ~key
+    if RULE.term.is_floating():
+        key = tl.where(x == x, key, ~LEAST)
+    return key
+
+
+@device_function
+def _from_ordered(key, RULE: tl.constexpr):
+    LEAST: tl.constexpr = RULE.neutral[0]
+    if RULE.descends:
+        key = ~key
+    if RULE.term.is_floating():
+        x = tl.where(key < 0, key ^ ~LEAST, key).to(RULE.term, bitcast=True)
+    elif RULE.term.is_int_unsigned():
+        x = key ^ LEAST
+    else:
+        x = key
+    return x
+
+
+@device_function
+def _floored_mean(low, high, terms):
+    """Long division of `high * 2**32 + low`. The sum of the low halves is unsigned."""
+    high += (low >> 32) & 0xFFFFFFFF
+    quotient = tl.where(high < 0, high - (terms - 1), high) // terms
+    rest = high - quotient * terms
+    for shift in tl.static_range(16, -1, -16):
+        rest = (rest << 16) | ((low >> shift) & 0xFFFF)
+        quotient = (quotient << 16) + rest // terms
+        rest %= terms
+    return quotient
+
+
+@device_function
+def _finished_part(x, terms, RULE: tl.constexpr):
+    if RULE.divides:
+        x = x / terms.to(tl.float64) if x.dtype == tl.float64 else tl.div_rn(x, terms.to(tl.float32))
+    if RULE.kind == "sum" and x.dtype.is_floating() and not RULE.include_self:
+        x += 0.0  # a sum starts from +0, as in PyTorch
+    return x
+
+
+@device_function
+def _result(state, terms, RULE: tl.constexpr):
+    if RULE.kind == "greatest":
+        value = (_from_ordered(state[0], RULE),)
+    elif RULE.kind == "last":
+        value = (state[1], state[2]) if RULE.paired else (state[1],)
+    elif RULE.kind == "halves":
+        value = (_floored_mean(state[0], state[1], terms),)
+    elif RULE.kind == "logsumexp":
+        whole = state[1] + 1  # log1p: the quotient undoes its rounding
+        kept = tl.where(whole == 1, 1, whole - 1)
+        value = (state[0] + tl.where(whole == 1, state[1], tl.log(whole) * (state[1] / kept)),)
+    else:
+        value = (_finished_part(state[0], terms, RULE),)
+        if RULE.paired:
+            value += (_finished_part(state[1], terms, RULE),)
+    return value
+
+
+@device_function
+def finish(target, b, row, c, state, terms, mask, RULE: tl.constexpr):
+    """Write outputs from their states. `terms` is their number of terms, unless the states hold it."""
+    TYPE: tl.constexpr = target.out.data.dtype.element_ty
+    if RULE.counts:
+        terms = state[-1]
+    touched = mask & (terms > 0)
+    if not target.writes_all:
+        mask = touched
+    if target.base is not None:
+        old = load(target.base, b, row, c, mask if RULE.include_self else mask & ~touched)
+    if RULE.include_self:
+        state = merge(lift(as_term(old, RULE), row, touched, RULE), state, RULE)
+        terms += 1
+    result = _result(state, tl.maximum(terms, 1), RULE)
+    value = ()
+    for part in tl.static_range(len(result)):
+        x = convert(result[part], TYPE)
+        if target.fill is not None:
+            x = tl.where(touched, x, from_bits(target.fill[part], TYPE))
+        elif target.writes_all:
+            x = tl.where(touched, x, old[part])
+        value += (x,)
+    store(target.out, b, row, c, value, mask)
+    if target.arg is not None:
+        at = b * target.out.batch + row * target.out.entry + c * target.out.column
+        tl.store(target.arg + at, state[1], touched)

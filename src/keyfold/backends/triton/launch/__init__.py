@@ -1,0 +1,1 @@
+"""Host code: turns a plan into a recipe of launches."""

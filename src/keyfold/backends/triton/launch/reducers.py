@@ -1,0 +1,93 @@
+"""Describes a reduction and its target to kernels."""
+
+import math
+import struct
+from typing import Any
+
+from keyfold.backends.triton.chip import Chip
+from keyfold.backends.triton.job import Job
+from keyfold.backends.triton.kernels.jit import element_type
+from keyfold.backends.triton.kernels.reducers import (
+    Rule,
+    Target,
+)
+from keyfold.backends.triton.launch.views import view
+from keyfold.backends.triton.runtime.recipe import Buffer, Slot
+from keyfold.core.dtypes import COMPLEX64, FLOAT32, FLOAT64, INT32, INT64, DType
+from keyfold.core.reductions import on_type, term_type
+
+_KINDS = {"mean": "sum", "amin": "greatest", "amax": "greatest", "replace": "last"}
+_LAST_POSITION = (1 << 63) - 1
+
+
+def rule_for(job: Job, chip: Chip, counts: bool = False) -> Rule:
+    """With `counts`, states hold their number of terms whether or not any can be left out."""
+    result = job.out.dtype
+    given = [operand.dtype for operand in (job.src, job.weights) if operand]
+    reduce = on_type(job.reduce, result)
+    term = term_type(reduce, result, *given) if job.src else COMPLEX64 if result.kind == "c" else INT64
+    if not chip.has_float64:
+        refuse_float64(chip, result, *given)
+        term = term if term.real is not FLOAT64 else COMPLEX64 if term.kind == "c" else FLOAT32
+    kind = "halves" if reduce == "mean" and not term.inexact else _KINDS.get(reduce, reduce)
+    if term.inexact and term.itemsize == 2 and (kind != "last" or job.omit_nan):
+        term = FLOAT32
+    omit_nan = job.omit_nan and term.inexact
+    counts = counts or omit_nan or (job.gather is not None and job.gather.rules.drops)
+    state = _neutral_state(kind, term, job.return_arg, chip) + [(INT64, 0)] * counts
+    dtypes = tuple(dtype for dtype, _ in state)
+    return Rule(
+        kind,
+        element_type(term),
+        term.kind == "c",
+        reduce == "amin",
+        reduce == "mean",
+        job.return_arg,
+        counts,
+        omit_nan,
+        job.include_self and kind != "last",
+        dtypes,
+        tuple(map(element_type, dtypes)),
+        tuple(_bits(*part) for part in state),
+    )
+
+
+def refuse_float64(chip: Chip, *dtypes: DType) -> None:
+    for dtype in dtypes:
+        if dtype.real is FLOAT64:
+            raise TypeError(f"{chip.name} has no arithmetic for {dtype}; convert the data or pass dtype=")
+
+
+def _neutral_state(kind: str, term: DType, ranks: bool, chip: Chip) -> list[tuple[DType, Any]]:
+    parts = 2 if term.kind == "c" else 1
+    word = INT64 if term.real.itemsize == 8 else INT32
+    wide = term.real if term.inexact else word
+    if kind == "sum":
+        return [(wide, -0.0 if term.inexact else 0)] * parts
+    if kind == "prod":  # a partial product may leave the range of float32 although the whole does not
+        wide = FLOAT64 if term.inexact and chip.has_float64 else wide
+        return [(wide, 1), (wide, 0)][:parts]
+    if kind == "halves":
+        return [(INT64, 0)] * 2
+    if kind == "greatest":
+        return [(word, -(1 << word.digits))] + [(INT64, _LAST_POSITION)] * ranks
+    if kind == "last":
+        return [(INT64, -1), *[(term.real, 0)] * parts]
+    return [(wide, -math.inf), (wide, 0)]
+
+
+def _bits(dtype: DType, value: Any) -> int:
+    if dtype not in (FLOAT32, FLOAT64):
+        return value
+    return int.from_bytes(struct.pack("<f" if dtype is FLOAT32 else "<d", value), "little", signed=True)
+
+
+def target_for(job: Job, writes_all: bool) -> Target:
+    reads_base = job.base is not None and (writes_all or job.include_self)
+    return Target(
+        view(Slot.OUT, job.out, job.batch, job.width),
+        view(Slot.BASE, job.base, job.batch, job.width) if job.base and reads_base else None,
+        Buffer(Slot.ARG, INT64) if job.return_arg else None,
+        job.fill if writes_all and job.base is None else None,
+        writes_all,
+    )

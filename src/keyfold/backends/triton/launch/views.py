@@ -1,0 +1,44 @@
+"""Describes arrays to kernels, and covers them with tiles."""
+
+import triton
+
+from keyfold.backends.triton.chip import Chip
+from keyfold.backends.triton.kernels.views import Block, Extents, View
+from keyfold.backends.triton.runtime.recipe import Buffer, Constant, count, extent
+from keyfold.core.layout import Operand
+
+
+def view(slot: int | Buffer, operand: Operand, batch: int = 0, width: int = 0) -> View:
+    """`batch` and `width`, where 1, spare the compiler a stride that changes with the length."""
+    step = operand.dtype.real.itemsize
+    return View(
+        slot if isinstance(slot, Buffer) else Buffer(slot, operand.dtype),
+        Constant(0) if batch == 1 else extent(operand.batch // step),
+        extent(operand.entry // step),
+        Constant(0) if width == 1 else extent(operand.column // step),
+        operand.dtype.kind == "c",
+    )
+
+
+def ceil_div(length: int, step: int) -> int:
+    return -(-length // step)
+
+
+def power_of_two(length: int) -> int:
+    """The least one that is at least `length`."""
+    return triton.next_power_of_2(max(length, 1))
+
+
+def cover(chip: Chip, batch: int, entries: int, width: int, elements: int = 0) -> tuple[Extents, Block, int]:
+    """Tiles of `elements` over the three axes, and their number."""
+    room = elements or chip.block
+    columns = min(power_of_two(width), room)
+    rows = room // columns
+    if chip.fits_tiles:
+        rows = min(rows, power_of_two(entries))
+    elif batch > 1:  # a few classes of length, so that a new one seldom compiles anything
+        rows = min(rows, next(each for each in (1, 16, 256, room) if entries < 4 * each or each == room))
+    batches = room // (columns * rows)
+    block = Block(min(batches, power_of_two(batch)) if chip.fits_tiles else batches, rows, columns)
+    units = ceil_div(batch, block.batches) * ceil_div(entries, rows) * ceil_div(width, columns)
+    return Extents(count(batch), entries, extent(width)), block, units

@@ -1,0 +1,1 @@
+"""What every operator and back end shares."""

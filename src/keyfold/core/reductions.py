@@ -1,0 +1,94 @@
+"""One table of facts about the reductions, which every back end reads."""
+
+import math
+from dataclasses import dataclass
+
+from keyfold.core.dtypes import (
+    BOOL,
+    COMPLEX64,
+    COMPLEX128,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    UINT64,
+    DType,
+    is_lossless,
+)
+
+# 128 additions in float32 err by at most 7.7e-6 of the terms' magnitudes; the promise is 1e-5.
+FLOAT32_TERMS = 128
+
+
+@dataclass(frozen=True)
+class Reduction:
+    name: str
+    identity: float  # for integers, an infinity stands for the end of the type's range
+    merge: str  # the reduction that joins unfinished partial results
+    fill: float = 0  # what an empty group gives by default
+    selects: bool = False  # the result is one of the terms, so nothing is rounded on the way
+    compares: bool = False  # undefined for complex numbers
+    divides: bool = False  # by the number of terms
+
+
+REDUCTIONS = {
+    reduction.name: reduction
+    for reduction in (
+        Reduction("sum", 0, "sum"),
+        Reduction("prod", 1, "prod", fill=1),
+        Reduction("mean", 0, "sum", divides=True),
+        Reduction("amin", math.inf, "amin", selects=True, compares=True),
+        Reduction("amax", -math.inf, "amax", selects=True, compares=True),
+        Reduction("logsumexp", -math.inf, "logsumexp", fill=-math.inf, compares=True),
+        Reduction("replace", 0, "replace", selects=True),
+    )
+}
+
+
+def on_type(reduce: str, result: DType) -> str:
+    """The reduction that computes `reduce` in the type: on bool, sum is `or`; prod and mean are `and`."""
+    if result is BOOL:
+        return {"sum": "amax", "prod": "amin", "mean": "amin"}.get(reduce, reduce)
+    return reduce
+
+
+def term_type(reduce: str, result: DType, src: DType, weights: DType | None = None) -> DType:
+    """The type to which `src` and `weights` are converted, and in which they are multiplied.
+
+    The terms of an integer sum or product wrap in the result's type, which gives what wrapping last would.
+    No other term loses anything by the conversion (64-bit integers aside). Floating ones are half precision
+    only if they are merely compared or copied.
+    """
+    facts, fits = REDUCTIONS[reduce], weights is None and is_lossless(src, result)
+    if not result.inexact:
+        if fits or result is BOOL or not (facts.compares or facts.divides):
+            return result
+        digits = max(result.digits, src.digits + (weights.digits if weights else 0))
+        signed = any(dtype.kind == "i" for dtype in (result, src, weights or src))
+        return INT64 if signed or digits <= INT64.digits else UINT64
+    if facts.selects and fits:
+        return result
+    single, double = (COMPLEX64, COMPLEX128) if result.kind == "c" else (FLOAT32, FLOAT64)
+    return single if all(is_lossless(dtype, single) for dtype in (result, src, weights or src)) else double
+
+
+def accumulator_type(reduce: str, term: DType) -> DType:
+    """The type in which any number of terms can be combined, in any order, within the accuracy promise."""
+    if REDUCTIONS[reduce].selects or not term.inexact:
+        return term
+    return COMPLEX128 if term.kind == "c" else FLOAT64
+
+
+def is_exact(reduce: str, term: DType) -> bool:
+    """Whether the bits of the result are the same however the terms are bracketed."""
+    return REDUCTIONS[reduce].selects or not term.inexact
+
+
+def needs_hits(reduce: str, include_self: bool) -> bool:
+    """Whether finishing an output takes the number of its terms, or at least whether it has any."""
+    return REDUCTIONS[reduce].divides or reduce == "replace" or not include_self
+
+
+def fill_is_identity(reduce: str, fill: complex) -> bool:
+    """Whether a new array may be treated as full of `fill` and included, which saves the hit counts."""
+    same_sign = math.copysign(1, fill.real) == math.copysign(1, REDUCTIONS[reduce].identity)
+    return not needs_hits(reduce, include_self=True) and fill == REDUCTIONS[reduce].identity and same_sign
