@@ -104,7 +104,11 @@ def test_a_mode_pays_only_for_what_it_needs(reduce, include_self):
         return plan_of(B1, kf.scatter_reduce_, *args, include_self=include_self)
 
     sparse = plan(64640, 1)
-    assert (sparse.strategy, sparse.recipe.workspace, sparse.recipe.steps) == ("direct", 0, launches(sparse))
+    assert (sparse.strategy, sparse.recipe.workspace, sparse.recipe.steps) == (
+        "pairwise",
+        0,
+        launches(sparse),
+    )
     assert plan(64640, 500).recipe.workspace == plan(10 * 64640, 500).recipe.workspace
     dense = plan(500, 500)
     assert dense.recipe.workspace == 0

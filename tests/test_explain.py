@@ -87,7 +87,7 @@ def test_each_strategy_can_be_forced(forced, rng):
 
 def test_a_forced_strategy_that_cannot_apply_raises(backend):
     target, index = backend.put(np.zeros((3, 2))), np.zeros((1000, 2), int)
-    strategy = {"cpu": "runs", "triton": "direct"}[backend.kernels]
+    strategy = {"cpu": "runs", "triton": "pairwise"}[backend.kernels]
     with backends.force(backend.kernels, strategy), pytest.raises(Inapplicable, match=strategy):
         backend.run(kf.scatter_add_, target, 0, index, 1)
     assert not target.any()

@@ -104,7 +104,7 @@ ON_CPU = {
 IN_INTERPRETER = {
     "windows": ("owned", _rows(800, (), 20, "float32"), "f2d4ec843460"),
     "fixed point": ("owned", _rows(800, (2,), 200, "float64", "mean"), "2259074eb84c"),
-    "few entries": ("direct", _rows(8, (3,), 2, "float32"), "6b7f3f55bb73"),
+    "few entries": ("pairwise", _rows(8, (3,), 2, "float32"), "6b7f3f55bb73"),
     "a product": ("sort", _rows(800, (2,), 3, "float64", "prod"), "05aab89a8c46"),
     "groups": ("grouped", _rows(800, (4,), 3, "float64", form="group"), "f1757da2fa48"),
 }

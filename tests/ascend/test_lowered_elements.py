@@ -59,7 +59,7 @@ def test_the_last_write_wins(npu, rng):
 def test_a_sparse_update(npu, rng, reduce, include_self, dtype):
     old, src = draw(rng, (100, 2000), dtype, reduce), draw(rng, (100, 3), dtype, reduce)
     index = draw_index(rng, src.shape, 2000)
-    assert _path(npu, kf.scatter_reduce_, old, 1, index, src, reduce) == "direct"
+    assert _path(npu, kf.scatter_reduce_, old, 1, index, src, reduce) == "pairwise"
     npu.check(kf.scatter_reduce_, old, 1, index, src, reduce, include_self=include_self)
 
 

@@ -48,7 +48,7 @@ def test_the_simulator_sees_a_stray_access(monkeypatch):
     [
         ("sort", "sum", "bfloat16", 40),
         ("rank", "mean", "int64", 3),
-        ("direct", "prod", "complex64", 2),
+        ("pairwise", "prod", "complex64", 2),
         ("owned", "mean", "float32", 3),
         ("owned", "amin", "float64", 1),
         ("private", "sum", "float64", 1),
@@ -58,7 +58,7 @@ def test_the_simulator_sees_a_stray_access(monkeypatch):
     ],
 )
 def test_a_gpus_tiles(rng, strategy, reduce, dtype, width):
-    entries = {"direct": 9, "private": 2100}.get(strategy, 100)
+    entries = {"pairwise": 9, "private": 2100}.get(strategy, 100)
     old, src = draw(rng, (5, width), dtype, reduce), draw(rng, (entries, width), dtype, reduce)
     index = np.where(rng.random(entries) < 0.7, 2, draw_index(rng, entries, 6) - 1)
     with on(GPU, strategy):
@@ -155,7 +155,7 @@ def test_a_chip_with_no_atomics_and_no_float64(rng, reduce):
     src, index = draw(rng, (150, 2), "float32", reduce), draw_index(rng, 150, 5)
     with on(BARE, "sort") as machine:
         HERE.check(kf.aggregate, src, index, reduce)
-    assert machine.ran == {"find_bounds", "read_keys", "find_offsets", "fold_pieces", "fold_runs"}
+    assert machine.ran == {"find_bounds", "read_keys", "find_offsets", "reduce_pieces", "reduce_runs"}
 
 
 def test_that_chip_counts_and_refuses_float64(rng):

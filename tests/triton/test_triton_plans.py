@@ -55,15 +55,15 @@ CALLS = {
 @pytest.mark.parametrize(
     ("name", "strategy", "launches"),
     [
-        ("counts", "private", ["zero_", "tally_entries"]),
-        ("tokens", "private", ["zero_", "tally_entries"]),
-        ("many bins", "atomic", ["zero_", "tally_entries"]),
-        ("weights", "private", ["zero_", "tally_entries", "finish_cells"]),
-        ("points", "atomic", ["zero_", "tally_entries", "finish_cells"]),
-        ("rows", "sort", ["read_keys", "sort_keys", "find_offsets", *["fold_pieces"] * 3, "fold_runs"]),
-        ("sorted", "sorted", ["read_keys", "find_offsets", *["fold_pieces"] * 3, "fold_runs"]),
-        ("groups", "grouped", [*["fold_pieces"] * 3, "fold_runs"]),
-        ("elements", "owned", ["tally_lanes"]),
+        ("counts", "private", ["zero_", "fill_table"]),
+        ("tokens", "private", ["zero_", "fill_table"]),
+        ("many bins", "atomic", ["zero_", "fill_table"]),
+        ("weights", "private", ["zero_", "fill_table", "finish_cells"]),
+        ("points", "atomic", ["zero_", "fill_table", "finish_cells"]),
+        ("rows", "sort", ["read_keys", "sort_keys", "find_offsets", *["reduce_pieces"] * 3, "reduce_runs"]),
+        ("sorted", "sorted", ["read_keys", "find_offsets", *["reduce_pieces"] * 3, "reduce_runs"]),
+        ("groups", "grouped", [*["reduce_pieces"] * 3, "reduce_runs"]),
+        ("elements", "owned", ["fill_own_tables"]),
     ],
 )
 def test_large_calls(name, strategy, launches):
@@ -79,8 +79,8 @@ def test_tables_fit_a_card_with_little_shared_memory(bins):
 
 
 def test_small_calls_are_one_launch():
-    assert steps(CALLS["counts"](4096)) == ["tally_lanes"]
-    assert steps(plan(kf.index_add, data(2708, 64), 0, index(10556), data(10556, 64))) == ["tally_lanes"]
+    assert steps(CALLS["counts"](4096)) == ["fill_own_tables"]
+    assert steps(plan(kf.index_add, data(2708, 64), 0, index(10556), data(10556, 64))) == ["fill_own_tables"]
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -99,7 +99,7 @@ def test_a_new_length_compiles_nothing(name):
 def test_the_arithmetic_is_the_same_on_every_gpu(name, entries):
     def arithmetic(chip):
         chosen = CALLS[name](entries, chip=chip)
-        return chosen.reasons[1:], chosen.strategy == "direct"  # the second reason names a table's encoding
+        return chosen.reasons[1:], chosen.strategy == "pairwise"  # the second reason names a table's encoding
 
     chips = replace(H100, cores=1), replace(H100, table_bytes=36 * 1024), MI300
     assert all(arithmetic(chip) == arithmetic(H100) for chip in chips)

@@ -1,6 +1,6 @@
 """Folds arrays of any rank and strides into the three axes that kernels see: batch, entry and column.
 
-The axes beside `dim`, the lanes, are independent, so they may be reordered and merged. A form follows
+The axes beside `dim`, the fibers, are independent, so they may be reordered and merged. A form follows
 from types, shapes and strides alone. Forms are cached and hash by identity, so that a back end finds
 its plan with one cheap look-up.
 """
@@ -32,7 +32,7 @@ class Operand(NamedTuple):
 class Form:
     """The geometry of a `Scatter` or a `Take`.
 
-    The index is one of rows if `index.column` is 0, and is shared by all lanes if `index.batch` is 0 too.
+    The index is one of rows if `index.column` is 0, and is shared by all fibers if `index.batch` is 0 too.
     """
 
     batch: int
@@ -46,7 +46,7 @@ class Form:
     base: Operand | None  # the old values: `out` itself in place, None for a `Fresh` target
     gather: Operand | None  # None for a `Groups` too
     weights: Operand | None
-    spare_axis: int | None  # if the lanes do not fit in two axes: the axis to loop over instead
+    spare_axis: int | None  # if the fibers do not fit in two axes: the axis to loop over instead
     out_overlaps_itself: bool
 
 
@@ -65,22 +65,22 @@ def fold(
     shape = out[1]
     layouts = (out, src, index, base, gather, weights)
     strides = [_aligned_strides(lib, layout, dim, len(shape)) for layout in layouts]
-    lanes = _merge_lanes(shape, dim, strides)
+    fibers = _merge_axes(shape, dim, strides)
     spare_axis = None
-    if len(lanes) > 2:
-        spare_axis = min((axis for lane in lanes for axis in lane), key=shape.__getitem__)
-    # Columns are the lane that is closest in memory, provided that it is closer than the entries are.
+    if len(fibers) > 2:
+        spare_axis = min((axis for fiber in fibers for axis in fiber), key=shape.__getitem__)
+    # Columns are the fiber that is closest in memory, provided that it is closer than the entries are.
     leader = next(
-        (each for each in (strides[1], strides[2]) if all(each[lane[0]] for lane in lanes)), strides[0]
+        (each for each in (strides[1], strides[2]) if all(each[fiber[0]] for fiber in fibers)), strides[0]
     )
-    lanes.sort(key=lambda lane: abs(leader[lane[0]]))
-    if len(lanes) == 1 and 0 < abs(leader[dim]) < abs(leader[lanes[0][0]]):
-        lanes.insert(0, [])
-    columns, batches = [*lanes, [], []][:2]
+    fibers.sort(key=lambda fiber: abs(leader[fiber[0]]))
+    if len(fibers) == 1 and 0 < abs(leader[dim]) < abs(leader[fibers[0][0]]):
+        fibers.insert(0, [])
+    columns, batches = [*fibers, [], []][:2]
 
     def operand(layout: Layout, steps: Shape) -> Operand:
         dtype, _, swapped = lib.decode(layout)
-        batch, column = (steps[lane[0]] if lane else 0 for lane in (batches, columns))
+        batch, column = (steps[fiber[0]] if fiber else 0 for fiber in (batches, columns))
         return Operand(dtype, batch, steps[dim], column, swapped, *byte_range(lib, layout))
 
     optional = [
@@ -113,18 +113,18 @@ def _aligned_strides(lib: Library, layout: Layout | None, dim: int, rank: int) -
     return strides if len(strides) == rank else (0,) * dim + strides + (0,) * (rank - dim - 1)
 
 
-def _merge_lanes(shape: Shape, dim: int, strides: list[Shape]) -> list[list[int]]:
+def _merge_axes(shape: Shape, dim: int, strides: list[Shape]) -> list[list[int]]:
     """Lists of axes, innermost first, that every array can walk as one."""
-    lanes: list[list[int]] = []
+    fibers: list[list[int]] = []
     axes = [axis for axis, length in enumerate(shape) if axis != dim and length != 1]
     if any(shape[axis] == 0 for axis in axes):  # there is nothing to walk
         return [axes]
     for axis in sorted(axes, key=lambda axis: abs(strides[0][axis])):
-        if lanes and all(each[axis] == each[lanes[-1][-1]] * shape[lanes[-1][-1]] for each in strides):
-            lanes[-1].append(axis)
+        if fibers and all(each[axis] == each[fibers[-1][-1]] * shape[fibers[-1][-1]] for each in strides):
+            fibers[-1].append(axis)
         else:
-            lanes.append([axis])
-    return lanes
+            fibers.append([axis])
+    return fibers
 
 
 def byte_range(lib: Library, layout: Layout) -> tuple[int, int]:

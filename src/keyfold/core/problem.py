@@ -73,8 +73,8 @@ class Fresh:
 class Scatter:
     """`target[.., index[j], ..] = reduce(weights[j] * src[.., gather[j], ..])`, along `dim`.
 
-    `target` and `src` have one rank, at least 1, and one length along every other axis, the lanes.
-    `index` is either 1-D and shared by all lanes (rows), or has the shape of `src` (elements).
+    `target` and `src` have one rank, at least 1, and one length along every other axis, the fibers.
+    `index` is either 1-D and shared by all fibers (rows), or has the shape of `src` (elements).
     Gives the updated target, and with `return_arg` the pair of it and the int64 positions.
     """
 

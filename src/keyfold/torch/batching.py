@@ -1,4 +1,4 @@
-"""The custom ops under `vmap`. The batch becomes one more lane wherever a problem allows that."""
+"""The custom ops under `vmap`. The batch becomes one more fiber wherever a problem allows that."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -44,7 +44,7 @@ def rule(name: str, info: Any, in_dims: Any, *arguments: Any) -> tuple[Any, Any]
     grows = isinstance(problem, Extent) or (isinstance(problem, Histogram) and problem.grows)
     if grows and indices_of(problem)[0] in batch:
         raise ValueError("under vmap the result's shape must not depend on the index; pass size= or length=")
-    widen = _AS_LANES.get(type(problem))
+    widen = _AS_FIBERS.get(type(problem))
     result = widen(batch, problem) if widen else None
     if result is None:
         result = _one_by_one(getattr(torch.ops.keyfold, name).default, batch, arguments)
@@ -61,7 +61,7 @@ def _one_by_one(op: Callable[..., Any], batch: Batch, arguments: tuple[Any, ...]
 
 
 def _index(batch: Batch, index: Index, dim: int, src: Tensor) -> Index | None:
-    """The index for the lanes of the batched `src`, or None if no single index can serve them all."""
+    """The index for the fibers of the batched `src`, or None if no single index can serve them all."""
     if index not in batch and not index.is_elementwise:
         return index
     if isinstance(index.values, Groups) or index.ascends:
@@ -115,7 +115,7 @@ def _histogram(batch: Batch, problem: Histogram) -> Any:
     return schemas.call_op(replace(problem, inputs=inputs, dims=dims, weights=batch.spread(problem.weights)))
 
 
-_AS_LANES: dict[type, Callable[[Batch, Any], Any]] = {
+_AS_FIBERS: dict[type, Callable[[Batch, Any], Any]] = {
     Scatter: _scatter,
     Take: _take,
     Dots: _dots,

@@ -76,8 +76,8 @@ class Keyfold(torch.autograd.Function):
         with_tangents = forward_ad._current_level >= 0
         needs = (True,) * len(operands) if with_tangents else ctx.needs_input_grad
         saved = Saved()
-        ctx.rule = RULES[type(problem)]
-        ctx.kept = ctx.rule.keep(saved, problem, needs, operands, out, arg)
+        ctx.derivative = DERIVATIVES[type(problem)]
+        ctx.kept = ctx.derivative.keep(saved, problem, needs, operands, out, arg)
         ctx.save_for_backward(*saved)
         if with_tangents:
             ctx.save_for_forward(*saved)
@@ -91,7 +91,7 @@ class Keyfold(torch.autograd.Function):
         needs = ctx.needs_input_grad
         if grad is None:
             return (None,) * len(needs)
-        return *ctx.rule.pull(*_restore(ctx.kept, ctx.saved_tensors), grad, needs), None, None
+        return *ctx.derivative.pull(*_restore(ctx.kept, ctx.saved_tensors), grad, needs), None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -99,7 +99,7 @@ class Keyfold(torch.autograd.Function):
         # With them on, the saved tensors must lose this level's tangents.
         with forward_ad._set_fwd_grad_enabled(True):
             saved = [forward_ad.unpack_dual(each).primal for each in ctx.saved_tensors]
-            return ctx.rule.push(*_restore(ctx.kept, saved), *tangents[:-2])
+            return ctx.derivative.push(*_restore(ctx.kept, saved), *tangents[:-2])
 
 
 def _looks_at_terms(problem: Scatter) -> bool:
@@ -202,23 +202,25 @@ def _keep_histogram(saved: Saved, problem: Histogram, needs: Any, operands: Any,
     return (Histogram(inputs, problem.dims, saved.tensor(problem.weights, False), problem.dtype, False),)
 
 
-class Rule(NamedTuple):
+class Derivative(NamedTuple):
     operands: Callable[[Any], tuple[Any, ...]]  # the tensors by which a problem can be differentiated
     keep: Callable[..., tuple[Any, ...]]  # gives the first arguments of the other two
     pull: Callable[..., tuple[Any, ...]]  # then takes the result's gradient, and which gradients are needed
     push: Callable[..., Any]  # then takes the operands' tangents
 
 
-RULES: dict[type, Rule] = {
-    Scatter: Rule(_scatter_operands, _keep_scatter, _pull_scatter, _push_scatter),
-    Take: Rule(
+DERIVATIVES: dict[type, Derivative] = {
+    Scatter: Derivative(_scatter_operands, _keep_scatter, _pull_scatter, _push_scatter),
+    Take: Derivative(
         lambda problem: (problem.src,),
         _keep_take,
         lambda dim, index, grad, needs: (steps.reduce(grad, dim, index),),
         lambda dim, index, src: steps.take(src, dim, index),
     ),
-    Dots: Rule(lambda problem: (problem.left, problem.right), _keep_dots, linear.pull_dots, linear.push_dots),
-    Histogram: Rule(
+    Dots: Derivative(
+        lambda problem: (problem.left, problem.right), _keep_dots, linear.pull_dots, linear.push_dots
+    ),
+    Histogram: Derivative(
         lambda problem: (problem.weights,), _keep_histogram, linear.pull_histogram, linear.push_histogram
     ),
 }

@@ -19,7 +19,7 @@ from keyfold.backends import explaining
 from keyfold.core.dispatch import execute
 from keyfold.core.problem import Histogram, Problem, held_array, indices_of
 from keyfold.torch import batching, kernels, schemas
-from keyfold.torch.derivatives import RULES, Keyfold
+from keyfold.torch.derivatives import DERIVATIVES, Keyfold
 from keyfold.torch.schemas import call_op
 
 # `Function.apply` only adds a detour for transforms, which the dispatcher has dealt with by then.
@@ -32,7 +32,7 @@ def solve(problem: Problem, data: Sequence[Tensor | None]) -> Any:
         if torch.jit.is_tracing():
             raise NotImplementedError("torch.jit.trace cannot record keyfold's operators; use torch.export")
         return call_op(problem)
-    if type(problem) not in RULES or explaining.get():
+    if type(problem) not in DERIVATIVES or explaining.get():
         return _execute(problem)
     return _differentiate(problem, _execute)
 
@@ -46,7 +46,7 @@ def _execute(problem: Problem) -> Any:
 def _differentiate(problem: Any, solver: Callable[[Any], Any]) -> Any:
     if getattr(problem, "in_place", False):
         tensors.check_recordable(problem.target)
-    return _apply(*RULES[type(problem)].operands(problem), problem, solver)
+    return _apply(*DERIVATIVES[type(problem)].operands(problem), problem, solver)
 
 
 def _autograd(name: str, *arguments: Any) -> Any:

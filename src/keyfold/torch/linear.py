@@ -65,9 +65,9 @@ def _transposed(
 
 def _pull_weights(problem: Scatter, grad: Tensor) -> Tensor:
     src, dim, shape = problem.src, problem.dim, problem.weights.shape
-    lanes = [axis for axis in range(src.ndim) if axis != dim]
-    heads = [axis for axis in lanes if shape[axis] != 1]
-    shared = [axis for axis in lanes if axis not in heads]
+    fibers = [axis for axis in range(src.ndim) if axis != dim]
+    heads = [axis for axis in fibers if shape[axis] != 1]
+    shared = [axis for axis in fibers if axis not in heads]
     widths = [math.prod([src.shape[axis] for axis in axes]) for axes in (heads, shared)]
     if not (src.is_floating_point() or src.is_complex()):
         src = src.to(torch.promote_types(grad.dtype, torch.float32))
@@ -77,7 +77,7 @@ def _pull_weights(problem: Scatter, grad: Tensor) -> Tensor:
 
     dtype = torch.promote_types(torch.promote_types(grad.dtype, src.dtype), problem.weights.dtype)
     dots = _dots(by_head(grad), problem.index, by_head(src.conj()), problem.gather, dtype)
-    dots = dots.reshape(dots.shape[0], *[shape[axis] for axis in lanes]).movedim(0, dim)
+    dots = dots.reshape(dots.shape[0], *[shape[axis] for axis in fibers]).movedim(0, dim)
     if shape[dim] != dots.shape[dim]:  # one weight serves every entry
         dots = sum_over(dots, dim)
     return fit(dots, problem.weights.dtype)

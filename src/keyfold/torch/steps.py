@@ -62,12 +62,12 @@ def each_entry(index: Index) -> Index:
 
 
 def by_rows(index: Index, dim: int) -> Index:
-    """An index that only repeats across the lanes, as the 1-D index that it is."""
+    """An index that only repeats across the fibers, as the 1-D index that it is."""
     if not index.is_elementwise:
         return index
     values = index.array
-    lanes = [axis for axis in range(values.ndim) if axis != dim]
-    if tensors.is_symbolic(values) or any(values.stride(axis) or not values.shape[axis] for axis in lanes):
+    fibers = [axis for axis in range(values.ndim) if axis != dim]
+    if tensors.is_symbolic(values) or any(values.stride(axis) or not values.shape[axis] for axis in fibers):
         return index
     values = values[replace_axis((0,) * values.ndim, dim, slice(None))]  # type: ignore[arg-type]
     return replace(index, values=values, shape=values.shape)
@@ -79,7 +79,7 @@ def along(array: Tensor, dim: int, rank: int) -> Tensor:
 
 
 def ones_beside(index: Index, dim: int, length: int, dtype: torch.dtype) -> tuple[Tensor, int]:
-    """`length` ones for each lane that `index` tells apart, and the axis along which they lie."""
+    """`length` ones for each fiber that `index` tells apart, and the axis along which they lie."""
     one = torch.ones((), dtype=dtype, device=held_array(index).device)
     if index.is_elementwise:
         return one.expand(replace_axis(index.array.shape, dim, length)), dim

@@ -54,7 +54,7 @@ def _cat(parts: Sequence[Any], axis: int) -> Any:
 
 
 def _by_blocks(function: Callable[..., Any], join: Callable[..., Any], problem: Scatter, *arrays: Any) -> Any:
-    """`function(problem, *arrays)`, on as few blocks of the lanes as keep the terms within bounds."""
+    """`function(problem, *arrays)`, on as few blocks of the fibers as keep the terms within bounds."""
     if problem.gather is None:  # the terms are no more than the source
         return function(problem, *arrays)
     dim, count = problem.dim, problem.index.entries()
@@ -62,14 +62,14 @@ def _by_blocks(function: Callable[..., Any], join: Callable[..., Any], problem: 
     problem = replace(problem, index=steps.grouped(problem.index), gather=steps.grouped(problem.gather))
 
     def split(problem: Scatter, arrays: Sequence[Any]) -> Any:
-        lanes = replace_axis(problem.src.shape, dim, 1)
-        width = math.prod(lanes)
+        fibers = replace_axis(problem.src.shape, dim, 1)
+        width = math.prod(fibers)
         if width <= 1 or width * count <= room:
             return function(problem, *arrays)
-        axis = next(axis for axis, length in enumerate(lanes) if length > 1)
-        step = max(room // count * lanes[axis] // width, 1)
+        axis = next(axis for axis, length in enumerate(fibers) if length > 1)
+        step = max(room // count * fibers[axis] // width, 1)
         parts = []
-        for start in range(0, lanes[axis], step):
+        for start in range(0, fibers[axis], step):
             where = (slice(None),) * axis + (slice(start, start + step),)
             src, weights, *rest = (
                 array if array is None or array.shape[axis] == 1 else array[where].contiguous()

@@ -1,1 +1,1 @@
-"""The Triton back end. A call goes one way: backend -> job -> plan -> recipe of kernels -> launch."""
+"""The Triton back end. A call goes one way: backend -> spec -> plan -> recipe of kernels -> launch."""

@@ -1,4 +1,4 @@
-"""The `Backend` of Triton: describes a problem as a job, finds its plan and runs it on the arrays."""
+"""The `Backend` of Triton: describes a problem as a spec, finds its plan and runs it on the arrays."""
 
 import functools
 import math
@@ -11,11 +11,11 @@ from keyfold.arrays import Array, Layout, Library, Shape, tensors
 from keyfold.backends import announce, explaining, forced_strategy
 from keyfold.backends.triton import plan as plans
 from keyfold.backends.triton.chip import Chip, chip_for
-from keyfold.backends.triton.job import GroupsSpec, IndexRules, IndexSpec, Job, dense
 from keyfold.backends.triton.launch.index import record_bounds
 from keyfold.backends.triton.plan import Plan
 from keyfold.backends.triton.runtime.launcher import run
 from keyfold.backends.triton.runtime.recipe import Recipe
+from keyfold.backends.triton.spec import GroupsSpec, IndexRules, IndexSpec, Spec, dense
 from keyfold.core.dtypes import BY_NAME, INT32, INT64, UINT64, DType, position_type
 from keyfold.core.errors import BadData
 from keyfold.core.layout import Form, Operand
@@ -75,7 +75,7 @@ def _plan_scatter(
     forced: str | None,
 ) -> Plan:
     index = IndexSpec(form.index, keys) if form.index and isinstance(keys, IndexRules) else members
-    job = Job(
+    spec = Spec(
         form.batch,
         form.entries,
         form.width,
@@ -95,23 +95,23 @@ def _plan_scatter(
         omit_nan,
         return_arg,
     )
-    return (chip.planners or plans).plan_scatter(job, chip, forced)
+    return (chip.planners or plans).plan_scatter(spec, chip, forced)
 
 
 def take(lib: Library, problem: Take, form: Form, out: Array) -> None:
     index, values = problem.index, problem.index.array
-    spec = IndexSpec(form.index, _rules(index)) if form.index else _spec(lib.layout(values), _rules(index))
-    job = Job(
-        form.batch, form.entries, form.width, form.rows, form.out, form.src, (spec,), _waits(lib, out, index)
+    keys = IndexSpec(form.index, _rules(index)) if form.index else _spec(lib.layout(values), _rules(index))
+    spec = Spec(
+        form.batch, form.entries, form.width, form.rows, form.out, form.src, (keys,), _waits(lib, out, index)
     )
-    _solve(plans.plan_take, job, out, problem.src, *_UNUSED[1:], values)
+    _solve(plans.plan_take, spec, out, problem.src, *_UNUSED[1:], values)
 
 
 def dots(lib: Library, problem: Dots, out: Array) -> None:
     index, gather = problem.index, problem.gather
     values, rows = index.array, gather and gather.array
     left, right = (_operand(lib.layout(array), 1, 0, 2) for array in (problem.left, problem.right))
-    job = Job(
+    spec = Spec(
         out.shape[1],
         out.shape[0],
         problem.left.shape[2],
@@ -123,7 +123,7 @@ def dots(lib: Library, problem: Dots, out: Array) -> None:
         gather=_spec(lib.layout(rows), _rules(gather)) if gather else None,
         weights=right,
     )
-    _solve(plans.plan_dots, job, out, problem.left, None, problem.right, None, rows, None, None, values)
+    _solve(plans.plan_dots, spec, out, problem.left, None, problem.right, None, rows, None, None, values)
 
 
 def histogram(lib: Library, problem: Histogram) -> Array:
@@ -176,12 +176,12 @@ def _plan_histogram(
 ) -> tuple[Plan, Shape]:
     shape = layouts[0][1]
     (batch, entries), bins = _batched(shape), math.prod([each.size for each in rules])
-    src = _lanes(weights) if weights else None
+    src = _batched_operand(weights) if weights else None
     indices = tuple(map(_spec, layouts, rules))
-    job = Job(
+    spec = Spec(
         batch, entries, 1, bins, dense(dtype, bins), src, indices, waits, histogram=True, measures=measures
     )
-    return (chip.planners or plans).plan_scatter(job, chip, forced), (*shape[:-1], bins)
+    return (chip.planners or plans).plan_scatter(spec, chip, forced), (*shape[:-1], bins)
 
 
 def _count_and_measure(lib: Library, problem: Histogram) -> tuple[Array, int | None]:
@@ -206,7 +206,7 @@ def _count_and_measure(lib: Library, problem: Histogram) -> tuple[Array, int | N
 def ravel(lib: Library, problem: Ravel) -> Array:
     arrays = [index.array for index in problem.indices]
     out = lib.empty(arrays[0], arrays[0].shape, INT64)
-    _solve(plans.plan_ravel, _flat_job(lib, out, *problem.indices), out, *_UNUSED, *arrays)
+    _solve(plans.plan_ravel, _flat_spec(lib, out, *problem.indices), out, *_UNUSED, *arrays)
     return out
 
 
@@ -215,7 +215,7 @@ def group(lib: Library, index: Index) -> Groups:
     dtype = position_type(max(values.shape[0], index.size))
     keys, order = (lib.empty(values, values.shape, dtype) for _ in range(2))
     offsets = lib.empty(values, (index.size + 1,), INT64)
-    _solve(plans.plan_group, _flat_job(lib, keys, index), keys, *_UNUSED[2:], offsets, order, values)
+    _solve(plans.plan_group, _flat_spec(lib, keys, index), keys, *_UNUSED[2:], offsets, order, values)
     return Groups.trusted(offsets, order, keys)
 
 
@@ -240,23 +240,25 @@ def _plan_bounds(index: IndexSpec, shape: tuple[int, int], chip: Chip) -> tuple[
     return recipe, record_bounds(recipe, chip, index, *shape)
 
 
-def _solve(planner: Callable[[Job, Chip], Plan], job: Job, out: Array, *arrays: Array) -> None:
+def _solve(planner: Callable[[Spec, Chip], Plan], spec: Spec, out: Array, *arrays: Array) -> None:
     chip = chip_for(out.device)
-    plan = _plan(planner, job, chip)
+    plan = _plan(planner, spec, chip)
     if planner is not plans.plan_ravel:  # it only prepares a scatter, whose plan is the one to explain
         announce("triton", plan)
     run(plan.recipe, chip, out.device, out, *arrays)
 
 
 @_cached
-def _plan(planner: Callable[[Job, Chip], Plan], job: Job, chip: Chip) -> Plan:
-    return getattr(chip.planners or plans, planner.__name__)(job, chip)
+def _plan(planner: Callable[[Spec, Chip], Plan], spec: Spec, chip: Chip) -> Plan:
+    return getattr(chip.planners or plans, planner.__name__)(spec, chip)
 
 
-def _flat_job(lib: Library, out: Array, *indices: Index) -> Job:
+def _flat_spec(lib: Library, out: Array, *indices: Index) -> Spec:
     specs = tuple([_spec(lib.layout(index.array), _rules(index)) for index in indices])
     size = math.prod([index.size for index in indices])
-    return Job(1, out.shape[0], 1, size, dense(lib.dtype_of(out), 0), None, specs, _waits(lib, out, *indices))
+    return Spec(
+        1, out.shape[0], 1, size, dense(lib.dtype_of(out), 0), None, specs, _waits(lib, out, *indices)
+    )
 
 
 def _rules(index: Index) -> IndexRules:
@@ -271,10 +273,10 @@ def _waits(lib: Library, like: Array, *indices: Index | None) -> bool:
 
 @_cached
 def _spec(layout: Layout, rules: IndexRules) -> IndexSpec:
-    return IndexSpec(_lanes(layout), rules)
+    return IndexSpec(_batched_operand(layout), rules)
 
 
-def _lanes(layout: Layout) -> Operand:
+def _batched_operand(layout: Layout) -> Operand:
     """Of a 1-D array, or a 2-D one with a batch in each row."""
     return _operand(layout, None, 0) if len(layout[1]) == 1 else _operand(layout, 0, 1)
 

@@ -33,7 +33,7 @@ class Chip:
     rank_pairs: int = 1 << 28  # comparisons that take about as long as the launches of a sort
     longest_sort: int = (1 << 31) - 1  # that `torch.sort` takes
     fits_tiles: bool = (
-        False  # shrink tiles to the problem: where an idle lane costs and a new variant is free
+        False  # shrink tiles to the problem: where an idle fiber costs and a new variant is free
     )
     planners: Any = None  # a module that stands in for `plan`, with the same five `plan_*` functions
 

@@ -123,7 +123,7 @@ def _read(
 
 
 def _line_up(keys: Index, dim: int, shape: tuple[int, ...]) -> Index:
-    """The index for terms of `shape`: 1-D if it only repeats across the lanes, else of that shape."""
+    """The index for terms of `shape`: 1-D if it only repeats across the fibers, else of that shape."""
     values = keys.array
     if values.ndim == 1:
         if values.shape[0] == shape[dim]:

@@ -3,9 +3,9 @@
 from keyfold.backends.cpu.codegen.jit import inline
 from keyfold.backends.cpu.codegen.primitives import call, prefetch, words_at
 from keyfold.backends.cpu.kernels.index import LINE
-from keyfold.backends.cpu.kernels.jobs import Job, Tile
+from keyfold.backends.cpu.kernels.jobs import Cursor, Job
 from keyfold.backends.cpu.kernels.states import load_state, merge, write, write_at
-from keyfold.backends.cpu.kernels.tasks import new_tile, place_tile
+from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
 
 ROWS_AHEAD = 16
 
@@ -25,27 +25,27 @@ def keys_per_finish(pitch: int) -> int:
     return max((1 << 13) // pitch, 1)
 
 
-def finish_tile(job: Job, tile: Tile) -> int:
+def finish_table(job: Job, cursor: Cursor) -> int:
     """Write the tile's keys from its `copies` tables, in which they start at slot `first`.
 
     With one column the vectors run along the keys; the plan then sets the column strides to suit.
     """
-    folding = job.variant
+    variant = job.variant
     tables = job.tables
-    table, first, copies, hits = tile.table, tile.first, tile.copies, tile.hits
-    batch, low, left = tile.batch, tile.low, tile.column
-    if folding.hashes:
+    table, first, copies, hits = cursor.table, cursor.first, cursor.copies, cursor.hits
+    batch, low, left = cursor.batch, cursor.low, cursor.column
+    if variant.hashes:
         names = words_at(table + tables.hash_offset + (8 << tables.hash_bits))
-        columns = 1 if folding.elementwise else tile.columns
-        for number in range(tile.used):
-            for c in range(0, columns, folding.lanes):
+        columns = 1 if variant.elementwise else cursor.columns
+        for number in range(cursor.used):
+            for c in range(0, columns, variant.lanes):
                 state = load_state(job, table, (number + 1) * tables.pitch + c)
                 write_at(job, names[number] + c * job.out.column, columns - c, hits, state)
         return 0
-    rows, columns = (tile.owned, tile.columns) if folding.wide else (1, tile.owned)
+    rows, columns = (cursor.owned, cursor.columns) if variant.wide else (1, cursor.owned)
     for row in range(rows):
-        for c in range(0, columns, folding.lanes):
-            if folding.wide:  # rows of a tile lie apart
+        for c in range(0, columns, variant.lanes):
+            if variant.wide:  # rows of a tile lie apart
                 prefetch_output(job, batch, low + row + ROWS_AHEAD, left + c)
             slot = first + row * tables.pitch + c
             state = load_state(job, table, slot)
@@ -57,14 +57,14 @@ def finish_tile(job: Job, tile: Tile) -> int:
 
 def finish_slices(job: Job, task: int, worker: int) -> int:
     """Finish a share of the keys, once every slice has filled its table."""
-    tile, share = new_tile(), keys_per_finish(job.tables.pitch)
+    cursor, share = new_cursor(), keys_per_finish(job.tables.pitch)
     group, part = divmod(task, -(-job.split.owned_keys // share))
-    place_tile(job, tile, group * job.split.slices)
-    tile.table, tile.copies = (
+    place_cursor(job, cursor, group * job.split.slices)
+    cursor.table, cursor.copies = (
         job.tables.address + group * job.split.slices * job.tables.bytes,
         job.split.slices,
     )
-    tile.first = part * share * job.tables.pitch
-    tile.low += part * share
-    tile.owned = min(share, tile.owned - part * share)
-    return call(job.finish, job, tile)
+    cursor.first = part * share * job.tables.pitch
+    cursor.low += part * share
+    cursor.owned = min(share, cursor.owned - part * share)
+    return call(job.finish, job, cursor)

@@ -10,8 +10,8 @@ from keyfold.backends.cpu.codegen.primitives import (
     within,
     words_at,
 )
-from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Job, Reader, Tile
-from keyfold.backends.cpu.kernels.tasks import new_block, new_tile, place_tile
+from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Cursor, Job, Reader
+from keyfold.backends.cpu.kernels.tasks import new_block, new_cursor, place_cursor
 
 LINE = 64
 
@@ -35,16 +35,16 @@ def prefetch_bytes(address: int, start: int, stop: int, itemsize: int) -> None:
         prefetch(address + stop * itemsize - 1)  # rows seldom start on a line
 
 
-def read_index(reader: Reader, tile: Tile, into: int) -> int:
+def read_index(reader: Reader, cursor: Cursor, into: int) -> int:
     """Write the keys of a block, row by row. Returns the highest, or BAD if any is bad."""
     reading = reader.variant
     values = reader.values
-    start = values.address + tile.batch * values.batch + tile.first * values.entry
+    start = values.address + cursor.batch * values.batch + cursor.first * values.entry
     if reading.elementwise:
-        start += tile.column * values.column
-        lines, length, step = tile.rows, tile.columns, values.column
+        start += cursor.column * values.column
+        lines, length, step = cursor.rows, cursor.columns, values.column
     else:
-        lines, length, step = 1, tile.rows, values.entry
+        lines, length, step = 1, cursor.rows, values.entry
     if reading.dense:
         step = reading.itemsize
     lowest = highest = DROPPED
@@ -62,12 +62,12 @@ def read_index(reader: Reader, tile: Tile, into: int) -> int:
 
 
 @shared
-def read_keys(job: Job, tile: Tile) -> int:
-    """Fill `tile.keys` from all of the job's indices. Returns the highest key, or BAD, which it reports."""
+def read_keys(job: Job, cursor: Cursor) -> int:
+    """Fill `cursor.keys` from all of the job's indices. Returns the highest key, or BAD, which it reports."""
     highest = DROPPED
     for number in range(job.readers):
         reader = sibling(job.reader, number)
-        highest = call(reader.kernel, reader, tile, tile.keys)
+        highest = call(reader.kernel, reader, cursor, cursor.keys)
     if highest == BAD:
         job.status.bad = 1
     return highest
@@ -81,25 +81,25 @@ def slice_bounds(job: Job, number: int) -> tuple[int, int]:
 
 def check_keys(job: Job, task: int, worker: int) -> int:
     """Only look for bad keys; or, given `job.out`, also keep the keys there."""
-    tile = new_tile()
-    start, stop = slice_bounds(job, place_tile(job, tile, task))
-    tile.keys = new_block()
-    step = BLOCK // tile.columns
+    cursor = new_cursor()
+    start, stop = slice_bounds(job, place_cursor(job, cursor, task))
+    cursor.keys = new_block()
+    step = BLOCK // cursor.columns
     for first in range(start, stop, step):
-        tile.first, tile.rows = first, min(step, stop - first)
+        cursor.first, cursor.rows = first, min(step, stop - first)
         if job.out.address:
-            tile.keys = job.out.address + 8 * first
-        if read_keys(job, tile) == BAD:
+            cursor.keys = job.out.address + 8 * first
+        if read_keys(job, cursor) == BAD:
             break
     return 0
 
 
 def find_bounds(job: Job, task: int, worker: int) -> int:
     """Widen the thread's pair at `job.out` to cover the values of a slice that are not ignored."""
-    tile, reader = new_tile(), job.reader
-    start, stop = slice_bounds(job, place_tile(job, tile, task))
+    cursor, reader = new_cursor(), job.reader
+    start, stop = slice_bounds(job, place_cursor(job, cursor, task))
     step = job.variant.itemsize if job.variant.dense else reader.values.entry
-    address = reader.values.address + tile.batch * reader.values.batch + start * step
+    address = reader.values.address + cursor.batch * reader.values.batch + start * step
     bounds = words_at(job.out.address + 16 * worker)
     lowest, highest = bounds[0], bounds[1]
     for i in range(stop - start):

@@ -69,7 +69,7 @@ class Reader:
     weight: int = 1
 
 
-class Folding(NamedTuple):
+class Variant(NamedTuple):
     """A reduction as a kernel computes it. What a kernel does not use is left out, to share its code."""
 
     reduce: str
@@ -182,7 +182,7 @@ class Runs:
 
 @dataclass(slots=True)
 class Job:
-    variant: ClassVar[Any]  # a `Folding`, unless the kernel says otherwise
+    variant: ClassVar[Any]  # a `Variant`, unless the kernel says otherwise
     status: Status = field(default_factory=Status)
     batch: int = 1
     entries: int = 0
@@ -205,7 +205,7 @@ class Job:
 
 
 @dataclass(slots=True)
-class Tile:
+class Cursor:
     """A task's place in the problem, and the block of entries that it has in hand."""
 
     changes: ClassVar = True

@@ -1,6 +1,6 @@
 """The arithmetic of each reduction, on vectors. Every kernel reduces through these, whatever the type.
 
-A running result is a state: one vector for each of its planes. A combiner lifts a term to a state,
+A running result is a state: one vector for each of its planes. A reducer lifts a term to a state,
 merges two states (the earlier terms on the left) and finishes a state to a number.
 """
 
@@ -21,7 +21,7 @@ def multiply(a: Number, b: Number) -> Number:
     return [a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]]
 
 
-class Combiner:
+class Reducer:
     """By itself, the reduction in which the last term wins."""
 
     rounds = False
@@ -41,7 +41,7 @@ class Combiner:
         return state
 
 
-class Sum(Combiner):
+class Sum(Reducer):
     rounds = True
 
     def __init__(self, dtype: DType) -> None:
@@ -58,7 +58,7 @@ class Mean(Sum):
         return [part / convert(count, part.dtype) for part in state]
 
 
-class FlooredMean(Combiner):
+class FlooredMean(Reducer):
     """The mean of integers, from a 128-bit sum that cannot overflow."""
 
     def __init__(self, dtype: DType) -> None:
@@ -81,7 +81,7 @@ class FlooredMean(Combiner):
         return [estimate + (remainder < 0).choose(remainder - count + 1, remainder) / count]
 
 
-class Product(Combiner):
+class Product(Reducer):
     rounds = True
 
     def __init__(self, dtype: DType) -> None:
@@ -131,7 +131,7 @@ def _two_to(exponent: Vector) -> Vector:
     return (exponent + 1023 << 52).view(FLOAT64)
 
 
-class Extreme(Combiner):
+class Extreme(Reducer):
     """amin or amax. Floats are compared as integers that order -0 below +0 and put every NaN first."""
 
     def __init__(self, dtype: DType, greatest: bool) -> None:
@@ -178,7 +178,7 @@ class FirstExtreme(Extreme):
         return [wins.choose(y, x) for x, y in zip(a, b, strict=True)]
 
 
-class LogSumExp(Combiner):
+class LogSumExp(Reducer):
     """The greatest term, and the sum of the others' exp(term - greatest), which a 1 would swamp."""
 
     rounds = True
@@ -216,12 +216,10 @@ def _exp_of_minus(x: Vector) -> Vector:
     return in_range.choose(lifted * 2.0**-64, 0)
 
 
-def combiner_for(reduce: str, dtype: DType, with_position: bool, one_by_one: bool) -> Combiner:
-    """The combiner for states of the precision of `dtype`. `one_by_one`, it makes no partial results."""
+def reducer_for(reduce: str, dtype: DType, with_position: bool, one_by_one: bool) -> Reducer:
+    """The reducer for states of the precision of `dtype`. `one_by_one`, it makes no partial results."""
     if reduce in ("amin", "amax"):
         return (FirstExtreme if with_position else Extreme)(dtype, greatest=reduce == "amax")
     mean = Mean if dtype.inexact else FlooredMean
     prod = ScaledProduct if dtype.kind == "c" or (dtype.inexact and not one_by_one) else Product
-    return {"sum": Sum, "prod": prod, "mean": mean, "logsumexp": LogSumExp, "replace": Combiner}[reduce](
-        dtype
-    )
+    return {"sum": Sum, "prod": prod, "mean": mean, "logsumexp": LogSumExp, "replace": Reducer}[reduce](dtype)

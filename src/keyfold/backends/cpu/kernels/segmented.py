@@ -20,14 +20,14 @@ from keyfold.backends.cpu.codegen.primitives import (
 )
 from keyfold.backends.cpu.kernels.finish import prefetch_output
 from keyfold.backends.cpu.kernels.index import LINE
-from keyfold.backends.cpu.kernels.jobs import Job, Tile
+from keyfold.backends.cpu.kernels.jobs import Cursor, Job
 from keyfold.backends.cpu.kernels.states import (
     add_term,
     merge_into,
     short_identity,
     write,
 )
-from keyfold.backends.cpu.kernels.tasks import new_tile, place_tile
+from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
 from keyfold.core.reductions import FLOAT32_TERMS
 
 _order = integer_reader("order")
@@ -36,18 +36,21 @@ OUTPUTS_AHEAD = 8
 
 
 def reduce_short_runs(job: Job, task: int, worker: int) -> int:
-    folding = job.variant
-    tile = new_tile()
-    low = place_tile(job, tile, task) * job.split.slice_length
-    batch, strips = tile.batch, range(tile.column, tile.column + tile.columns) if folding.wide else range(1)
-    batches = min(job.split.batches, job.batch - batch) if folding.wide else 1
+    variant = job.variant
+    cursor = new_cursor()
+    low = place_cursor(job, cursor, task) * job.split.slice_length
+    batch, strips = (
+        cursor.batch,
+        range(cursor.column, cursor.column + cursor.columns) if variant.wide else range(1),
+    )
+    batches = min(job.split.batches, job.batch - batch) if variant.wide else 1
     in_place = job.out.address == job.base.address
     for run in range(_first_run_from(job, low), _first_run_from(job, low + job.split.slice_length)):
         start, stop, key = _run(job, run)
         if rarely(stop - start > FLOAT32_TERMS):
             job.status.long_runs = 1
         elif (stop > start or not in_place) and within(key, job.size):
-            coming = _coming_key(job, run) if folding.wide or job.runs.outputs else key + OUTPUTS_AHEAD
+            coming = _coming_key(job, run) if variant.wide or job.runs.outputs else key + OUTPUTS_AHEAD
             for head in range(batch, batch + batches):
                 for strip in strips:
                     left, right = _edge(job, strip), _edge(job, strip + 1)
@@ -58,8 +61,8 @@ def reduce_short_runs(job: Job, task: int, worker: int) -> int:
 
 
 def reduce_long_runs(job: Job, task: int, worker: int) -> int:
-    tile, piece_length = new_tile(), job.runs.piece_length
-    low = place_tile(job, tile, task) * job.split.slice_length
+    cursor, piece_length = new_cursor(), job.runs.piece_length
+    low = place_cursor(job, cursor, task) * job.split.slice_length
     high = low + job.split.slice_length
     for run in range(max(_first_run_from(job, low) - 1, 0), _first_run_from(job, high)):
         start, stop, key = _run(job, run)
@@ -70,25 +73,25 @@ def reduce_long_runs(job: Job, task: int, worker: int) -> int:
         for first in range(begin, min(stop, high + (start - high) % piece_length), FLOAT32_TERMS):
             table = _table_of(job, start, stop - start, first, worker)
             opens = 0 if (first - start) % piece_length else 1
-            for head in range(tile.batch, min(tile.batch + job.split.batches, job.batch)):
-                for strip in range(tile.column, tile.column + tile.columns):
+            for head in range(cursor.batch, min(cursor.batch + job.split.batches, job.batch)):
+                for strip in range(cursor.column, cursor.column + cursor.columns):
                     left, right = _edge(job, strip), _edge(job, strip + 1)
                     state = _chunk(job, head, first, min(first + FLOAT32_TERMS, stop), left, right)
                     merge_into(job, table, head * job.tables.pitch + left, right - left, opens, state)
         if stop - start > piece_length:
             job.status.long_runs = 1
         elif start >= low:
-            _finish_run(job, tile, start, stop - start, key, worker)
+            _finish_run(job, cursor, start, stop - start, key, worker)
     return 0
 
 
 def merge_pieces(job: Job, task: int, worker: int) -> int:
-    tile = new_tile()
-    low = place_tile(job, tile, task) * job.split.slice_length
+    cursor = new_cursor()
+    low = place_cursor(job, cursor, task) * job.split.slice_length
     for run in range(_first_run_from(job, low), _first_run_from(job, low + job.split.slice_length)):
         start, stop, key = _run(job, run)
         if stop - start > job.runs.piece_length and within(key, job.size):
-            _finish_run(job, tile, start, stop - start, key, worker)
+            _finish_run(job, cursor, start, stop - start, key, worker)
     return 0
 
 
@@ -150,12 +153,12 @@ def _table_of(job: Job, start: int, length: int, position: int, worker: int) -> 
 
 
 @shared
-def _finish_run(job: Job, tile: Tile, start: int, length: int, key: int, worker: int) -> None:
-    row = new_tile()
-    left, right = _edge(job, tile.column), _edge(job, tile.column + tile.columns)
+def _finish_run(job: Job, cursor: Cursor, start: int, length: int, key: int, worker: int) -> None:
+    row = new_cursor()
+    left, right = _edge(job, cursor.column), _edge(job, cursor.column + cursor.columns)
     row.column, row.columns, row.low, row.owned, row.hits = left, right - left, key, 1, length
     row.table, row.copies = _table_of(job, start, length, start, worker), -(-length // job.runs.piece_length)
-    for batch in range(tile.batch, min(tile.batch + job.split.batches, job.batch)):
+    for batch in range(cursor.batch, min(cursor.batch + job.split.batches, job.batch)):
         row.batch, row.first = batch, batch * job.tables.pitch + left
         call(job.finish, job, row)
 
@@ -177,25 +180,25 @@ def _row(job: Job, entry: int) -> int:
 @inline
 def _prefetch_term(job: Job, batch: int, position: int, column: int, right: int) -> None:
     """Ask for the same columns of a later row, and for what will be needed to find the row after that."""
-    folding = job.variant
+    variant = job.variant
     runs = job.runs
     row = position + runs.lookahead
-    if folding.ordered or folding.gathers:
+    if variant.ordered or variant.gathers:
         row = min(row, runs.positions - 1)
-        if folding.ordered and not folding.gather_is_sorted:
+        if variant.ordered and not variant.gather_is_sorted:
             row = _entry(job, row)
-        if folding.gathers:
+        if variant.gathers:
             row = _gather(job, job.gather.values.address, row * job.gather.values.entry)
     address = job.src.address + batch * job.src.batch + row * job.src.entry + column * job.src.column
-    for offset in range(0, folding.src_bytes, LINE):
+    for offset in range(0, variant.src_bytes, LINE):
         prefetch(address + offset)
-    if folding.ordered or folding.gathers or not folding.src_bytes:  # rows seldom start on a line
+    if variant.ordered or variant.gathers or not variant.src_bytes:  # rows seldom start on a line
         prefetch(address + (right - column - 1) * job.src.column)
-    if folding.ordered and (folding.gathers or folding.weighted):
+    if variant.ordered and (variant.gathers or variant.weighted):
         entry = _entry(job, min(position + 2 * runs.lookahead, runs.positions - 1))
-        if folding.gathers and not folding.gather_is_sorted:
+        if variant.gathers and not variant.gather_is_sorted:
             prefetch(job.gather.values.address + entry * job.gather.values.entry)
-        if folding.weighted:
+        if variant.weighted:
             prefetch(job.weights.address + batch * job.weights.batch + entry * job.weights.entry)
 
 

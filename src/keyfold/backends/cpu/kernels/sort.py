@@ -18,7 +18,7 @@ from keyfold.backends.cpu.codegen.primitives import (
 from keyfold.backends.cpu.kernels.hashing import clear_map, number_of
 from keyfold.backends.cpu.kernels.index import read_keys, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Job
-from keyfold.backends.cpu.kernels.tasks import new_block, new_tile
+from keyfold.backends.cpu.kernels.tasks import new_block, new_cursor
 
 _get = integer_reader("position")
 _put = integer_writer("position")
@@ -35,9 +35,9 @@ class Sorting(NamedTuple):
 
 def count_keys(job: Job, task: int, worker: int) -> int:
     """Keep a slice's keys in `job.out`, and count them. If sparse, the one slice renumbers them."""
-    tile, step = new_tile(), job.variant.step
-    tile.batch, tile.keys = 0, new_block()
-    keys, counts, used = words_at(tile.keys), job.tables.address + task * job.tables.bytes, 0
+    cursor, step = new_cursor(), job.variant.step
+    cursor.batch, cursor.keys = 0, new_block()
+    keys, counts, used = words_at(cursor.keys), job.tables.address + task * job.tables.bytes, 0
     names = job.runs.outputs - (8 << job.tables.hash_bits)
     if job.variant.sparse:
         clear_map(names, job.tables.hash_bits)
@@ -46,8 +46,8 @@ def count_keys(job: Job, task: int, worker: int) -> int:
     start, stop = slice_bounds(job, task)
     for first in range(start, stop, BLOCK):
         rows = min(BLOCK, stop - first)
-        tile.first, tile.rows = first, rows
-        if read_keys(job, tile) == BAD:
+        cursor.first, cursor.rows = first, rows
+        if read_keys(job, cursor) == BAD:
             return 0
         if job.variant.sparse:
             for i in range(rows):

@@ -1,6 +1,6 @@
 """The primitives by which kernels handle states: make one, add a term, keep it in a table, write it out.
 
-Each takes the job first, whose `Folding` says what to emit. `active` is how many columns are left in the row.
+Each takes the job first, whose `Variant` says what to emit. `active` is how many columns are left in the row.
 """
 
 import functools
@@ -19,27 +19,27 @@ from keyfold.backends.cpu.codegen.memory import Access, Number, Span, converted,
 from keyfold.backends.cpu.codegen.primitives import prefetch
 from keyfold.backends.cpu.codegen.records import WORD, read_field
 from keyfold.backends.cpu.codegen.vector import Vector, llvm_type
-from keyfold.backends.cpu.kernels.jobs import Folding, Job
-from keyfold.backends.cpu.kernels.reducers import Combiner, State, combiner_for, multiply
+from keyfold.backends.cpu.kernels.jobs import Job, Variant
+from keyfold.backends.cpu.kernels.reducers import Reducer, State, multiply, reducer_for
 from keyfold.core.dtypes import BFLOAT16, FLOAT32, INT64, DType
 from keyfold.core.reductions import REDUCTIONS, accumulator_type, needs_hits
 
 
-def _combiner(folding: Folding, short: bool) -> Combiner:
+def _reducer(variant: Variant, short: bool) -> Reducer:
     """A short state takes at most FLOAT32_TERMS terms, so a sum can stay in the terms' own type."""
-    stays = short and REDUCTIONS[folding.reduce].merge == "sum"
-    dtype = folding.term if stays else accumulator_type(folding.reduce, folding.term)
-    return combiner_for(folding.reduce, dtype, folding.with_position, folding.direct)
+    stays = short and REDUCTIONS[variant.reduce].merge == "sum"
+    dtype = variant.term if stays else accumulator_type(variant.reduce, variant.term)
+    return reducer_for(variant.reduce, dtype, variant.with_position, variant.direct)
 
 
 @functools.cache
-def planes_of(folding: Folding, short: bool = False) -> list[DType]:
-    return _combiner(folding, short).planes + ([folding.counter] if folding.counter else [])
+def planes_of(variant: Variant, short: bool = False) -> list[DType]:
+    return _reducer(variant, short).planes + ([variant.counter] if variant.counter else [])
 
 
 class StateType(types.Type):
-    def __init__(self, folding: Folding, short: bool) -> None:
-        self.short, self.planes, self.lanes = short, planes_of(folding, short), folding.lanes
+    def __init__(self, variant: Variant, short: bool) -> None:
+        self.short, self.planes, self.lanes = short, planes_of(variant, short), variant.lanes
         super().__init__(f"State[{short}, {self.planes}, {self.lanes}]")
 
     def llvm(self) -> Any:
@@ -55,62 +55,62 @@ class _StateModel(models.PrimitiveModel):
 class Emitter:
     """Writes the IR of one primitive, for states that are short or not."""
 
-    def __init__(self, builder: Any, folding: Folding, job: Any, short: bool) -> None:
-        self.builder, self.folding, self.job = builder, folding, job
-        self.combiner, self.planes = _combiner(folding, short), planes_of(folding, short)
-        self.values = len(self.combiner.planes)  # the planes before the counter
+    def __init__(self, builder: Any, variant: Variant, job: Any, short: bool) -> None:
+        self.builder, self.variant, self.job = builder, variant, job
+        self.reducer, self.planes = _reducer(variant, short), planes_of(variant, short)
+        self.values = len(self.reducer.planes)  # the planes before the counter
 
     def field(self, path: str) -> Vector:
         return Vector(self.builder, read_field(self.builder, Job, self.job, path), INT64)
 
     def span(self, name: str, offset: Vector, active: Vector) -> Span:
         address, stride = self.field(f"{name}.address").value, self.field(f"{name}.column").value
-        folding = self.folding
-        partial = active.value if folding.ragged or folding.cover else None
-        return Span(address, offset.value, folding.lanes, stride, partial, folding.cover)
+        variant = self.variant
+        partial = active.value if variant.ragged or variant.cover else None
+        return Span(address, offset.value, variant.lanes, stride, partial, variant.cover)
 
     def offset(self, name: str, batch: Vector, entry: Vector, column: Vector) -> Vector:
-        access = getattr(self.folding, name)
+        access = getattr(self.variant, name)
         step = {"unit": access.dtype.itemsize, "repeat": 0}.get(access.step, self.field(f"{name}.column"))
         return batch * self.field(f"{name}.batch") + entry * self.field(f"{name}.entry") + column * step
 
     def read(self, name: str, batch: Vector, entry: Vector, column: Vector, active: Vector) -> Number:
         span = self.span(name, self.offset(name, batch, entry, column), active)
-        return load(self.builder, getattr(self.folding, name), span)
+        return load(self.builder, getattr(self.variant, name), span)
 
     def put(self, batch: Vector, entry: Vector, column: Vector, active: Vector, number: Number) -> None:
-        assert self.folding.out
+        assert self.variant.out
         store(
             self.builder,
-            self.folding.out,
+            self.variant.out,
             self.span("out", self.offset("out", batch, entry, column), active),
             number,
         )
 
     def constant(self, number: Any, dtype: DType) -> Vector:
-        return Vector.constant(self.builder, number, dtype, self.folding.lanes)
+        return Vector.constant(self.builder, number, dtype, self.variant.lanes)
 
     def identity(self) -> State:
-        return [self.constant(*pair) for pair in zip([*self.combiner.identity, 0], self.planes, strict=False)]
+        return [self.constant(*pair) for pair in zip([*self.reducer.identity, 0], self.planes, strict=False)]
 
     def merge(self, a: State, b: State) -> State:
         b = [convert(plane, dtype) for plane, dtype in zip(b, self.planes, strict=True)]
-        counts = [a[-1] + b[-1]] if self.folding.counter else []
-        return self.combiner.merge(a[: self.values], b[: self.values]) + counts
+        counts = [a[-1] + b[-1]] if self.variant.counter else []
+        return self.reducer.merge(a[: self.values], b[: self.values]) + counts
 
     def term(self, batch: Vector, entry: Vector, row: Vector, column: Vector, active: Vector) -> State:
-        folding = self.folding
-        if folding.src is None:
-            term = converted([self.constant(1, folding.term.real)], folding.term)
+        variant = self.variant
+        if variant.src is None:
+            term = converted([self.constant(1, variant.term.real)], variant.term)
         else:
-            term = converted(self.read("src", batch, row, column, active), folding.term)
-        if folding.weights is not None:
+            term = converted(self.read("src", batch, row, column, active), variant.term)
+        if variant.weights is not None:
             weight = self.read("weights", batch, entry, column, active)
             term = multiply(term, [convert(part, term[0].dtype) for part in weight])
-        state = self.combiner.lift(term, entry.repeated(folding.lanes))
-        if folding.counter:
-            state = [*state, self.constant(1, folding.counter)]
-        if folding.omits_nan:
+        state = self.reducer.lift(term, entry.repeated(variant.lanes))
+        if variant.counter:
+            state = [*state, self.constant(1, variant.counter)]
+        if variant.omits_nan:
             nan = _is_nan(term[0]) | _is_nan(term[-1])
             state = [nan.choose(*pair) for pair in zip(self.identity(), state, strict=True)]
         return state
@@ -119,41 +119,41 @@ class Emitter:
         places, capacity = [], self.field("tables.capacity")
         for plane in self.planes:
             places.append(
-                (Access(plane), Span(table.value, (slot * plane.itemsize).value, self.folding.lanes))
+                (Access(plane), Span(table.value, (slot * plane.itemsize).value, self.variant.lanes))
             )
             table = table + capacity * plane.itemsize
         return places
 
     def write(self, state: State, hits: Vector, out: Vector, base: Vector, active: Vector) -> None:
-        folding, combiner = self.folding, self.combiner
-        assert folding.out and folding.base
-        count = convert(state[-1], INT64) if folding.counter else hits.repeated(folding.lanes)
+        variant, reducer = self.variant, self.reducer
+        assert variant.out and variant.base
+        count = convert(state[-1], INT64) if variant.counter else hits.repeated(variant.lanes)
         state = state[: self.values]
-        if folding.counter or folding.knows_hits or needs_hits(folding.reduce, folding.includes_self):
+        if variant.counter or variant.knows_hits or needs_hits(variant.reduce, variant.includes_self):
             untouched = count.equals(0)
         else:  # no term, or none that changes anything
             same = [x.bits().equals(y.bits()) for x, y in zip(state, self.identity(), strict=True)]
             untouched = functools.reduce(Vector.__and__, same)
-        old = converted(load(self.builder, folding.base, self.span("base", base, active)), folding.out.dtype)
-        if folding.includes_self:
-            own = combiner.lift(converted(old, folding.term), self.constant(-1, INT64))
-            state, count = combiner.merge(own, state), count + 1
-        elif REDUCTIONS[folding.reduce].merge == "sum" and folding.term.inexact:
+        old = converted(load(self.builder, variant.base, self.span("base", base, active)), variant.out.dtype)
+        if variant.includes_self:
+            own = reducer.lift(converted(old, variant.term), self.constant(-1, INT64))
+            state, count = reducer.merge(own, state), count + 1
+        elif REDUCTIONS[variant.reduce].merge == "sum" and variant.term.inexact:
             state = [plane + 0.0 for plane in state]  # a sum starts from +0
-        result = combiner.finish(state, count)
-        if combiner.rounds and folding.term.inexact and folding.out.dtype is not BFLOAT16:
+        result = reducer.finish(state, count)
+        if reducer.rounds and variant.term.inexact and variant.out.dtype is not BFLOAT16:
             # Which of two NaNs survives an addition is up to the compiler. Rounding to bfloat16 does this.
             result = [part.is_nan().choose(math.nan, part) for part in result]
-        new = converted(result, folding.out.dtype)
+        new = converted(result, variant.out.dtype)
         span = self.span("out", out, active)
         store(
-            self.builder, folding.out, span, [untouched.choose(*pair) for pair in zip(old, new, strict=True)]
+            self.builder, variant.out, span, [untouched.choose(*pair) for pair in zip(old, new, strict=True)]
         )
-        if folding.with_position:
-            scale = 8 // folding.out.dtype.itemsize
+        if variant.with_position:
+            scale = 8 // variant.out.dtype.itemsize
             stride = (self.field("out.column") * scale).value
             span = span._replace(address=self.field("arg").value, offset=(out * scale).value, stride=stride)
-            store(self.builder, Access(INT64, folding.out.step), span, [state[1].view(INT64)])
+            store(self.builder, Access(INT64, variant.out.step), span, [state[1].view(INT64)])
 
 
 def _is_nan(x: Vector) -> Vector:
@@ -236,8 +236,8 @@ def merge_into(
     emit: Emitter, table: Vector, slot: Vector, active: Vector, opens: Vector, state: State
 ) -> None:
     """Merge a short state into a table's long one, or if it `opens` the slots, into the identity."""
-    emit = Emitter(emit.builder, emit.folding, emit.job, short=False)
-    partial = {"active": active.value, "cover": emit.folding.cover} if emit.folding.cover else {}
+    emit = Emitter(emit.builder, emit.variant, emit.job, short=False)
+    partial = {"active": active.value, "cover": emit.variant.cover} if emit.variant.cover else {}
     places = [(access, span._replace(**partial)) for access, span in emit.slots(table, slot)]
     held = [load(emit.builder, *place)[0] for place in places]
     earlier = [opens.differs(0).choose(*pair) for pair in zip(emit.identity(), held, strict=True)]
@@ -258,7 +258,7 @@ def prefetch_slot(emit: Emitter, table: Vector, slot: Vector) -> None:
 def clear(emit: Emitter, table: Vector, slots: Vector) -> None:
     """Set the first `slots` slots of a table, rounded up to whole cache lines, to the identity."""
     for (access, span), number in zip(
-        emit.slots(table, slots.alike(0)), [*emit.combiner.identity, 0], strict=False
+        emit.slots(table, slots.alike(0)), [*emit.reducer.identity, 0], strict=False
     ):
         lanes = 64 // access.dtype.itemsize
         line = Vector.constant(emit.builder, number, access.dtype, lanes)

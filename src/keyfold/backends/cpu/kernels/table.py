@@ -6,7 +6,7 @@ Additions to one slot wait for each other, so while one key is hot, its terms go
 
 from keyfold.backends.cpu.codegen.jit import inline
 from keyfold.backends.cpu.codegen.primitives import call, clamp
-from keyfold.backends.cpu.kernels.jobs import BAD, SPARE_ROWS, Job, Tile
+from keyfold.backends.cpu.kernels.jobs import BAD, SPARE_ROWS, Cursor, Job
 from keyfold.backends.cpu.kernels.states import clear, identity, load_state, merge, store_state
 from keyfold.backends.cpu.kernels.tasks import note_highest
 
@@ -14,37 +14,39 @@ NO_KEY = BAD  # no table ever sees it
 
 
 @inline
-def open_table(job: Job, tile: Tile, task: int, worker: int) -> None:
+def open_table(job: Job, cursor: Cursor, task: int, worker: int) -> None:
     # The tables of several slices are kept, to be merged by `finish_slices`.
-    tile.table = job.tables.address + (task if job.split.slices > 1 else worker) * job.tables.bytes
-    tile.hot, tile.used = NO_KEY, 0
+    cursor.table = job.tables.address + (task if job.split.slices > 1 else worker) * job.tables.bytes
+    cursor.hot, cursor.used = NO_KEY, 0
     if not job.variant.direct:
-        clear(job, tile.table, job.tables.capacity)
+        clear(job, cursor.table, job.tables.capacity)
 
 
 @inline
-def follow_hot_key(job: Job, tile: Tile, first: int, middle: int, last: int) -> None:
+def follow_hot_key(job: Job, cursor: Cursor, first: int, middle: int, last: int) -> None:
     """Let three keys of a block elect a hot key, or end the term of one that none of them is."""
     if first == middle == last:
         elected = first
     else:
-        elected = tile.hot if (first == tile.hot) | (middle == tile.hot) | (last == tile.hot) else NO_KEY
-    if elected != tile.hot and tile.hot != NO_KEY:
-        home = clamp(tile.hot - tile.low, tile.owned) * job.tables.pitch
-        state = load_state(job, tile.table, home)
-        for spare in range(tile.owned + 1, tile.owned + 1 + SPARE_ROWS):
-            state = merge(job, state, load_state(job, tile.table, spare * job.tables.pitch))
-            store_state(job, tile.table, spare * job.tables.pitch, identity(job))
-        store_state(job, tile.table, home, state)
-    tile.hot = elected
+        elected = (
+            cursor.hot if (first == cursor.hot) | (middle == cursor.hot) | (last == cursor.hot) else NO_KEY
+        )
+    if elected != cursor.hot and cursor.hot != NO_KEY:
+        home = clamp(cursor.hot - cursor.low, cursor.owned) * job.tables.pitch
+        state = load_state(job, cursor.table, home)
+        for spare in range(cursor.owned + 1, cursor.owned + 1 + SPARE_ROWS):
+            state = merge(job, state, load_state(job, cursor.table, spare * job.tables.pitch))
+            store_state(job, cursor.table, spare * job.tables.pitch, identity(job))
+        store_state(job, cursor.table, home, state)
+    cursor.hot = elected
 
 
 @inline
-def close_table(job: Job, tile: Tile, highest: int) -> None:
+def close_table(job: Job, cursor: Cursor, highest: int) -> None:
     if highest > job.status.highest:
         note_highest(job.status, highest)
     if job.variant.spreads:
-        follow_hot_key(job, tile, NO_KEY, NO_KEY, NO_KEY)
+        follow_hot_key(job, cursor, NO_KEY, NO_KEY, NO_KEY)
     if job.split.slices == 1 and not job.variant.direct:
-        tile.first, tile.copies = 0, 1
-        call(job.finish, job, tile)
+        cursor.first, cursor.copies = 0, 1
+        call(job.finish, job, cursor)

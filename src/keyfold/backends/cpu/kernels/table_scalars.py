@@ -8,7 +8,7 @@ strides to suit.
 from keyfold.backends.cpu.codegen.jit import inline
 from keyfold.backends.cpu.codegen.primitives import call, integer_reader, pick, prefetch, rarely, within
 from keyfold.backends.cpu.kernels.index import key_of, slice_bounds
-from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Job, Tile
+from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Cursor, Job
 from keyfold.backends.cpu.kernels.states import (
     add_term,
     load_state,
@@ -19,7 +19,7 @@ from keyfold.backends.cpu.kernels.states import (
     write,
 )
 from keyfold.backends.cpu.kernels.table import NO_KEY, close_table, follow_hot_key, open_table
-from keyfold.backends.cpu.kernels.tasks import new_tile, place_tile
+from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
 
 _value = integer_reader("keys")
 STREAM_AHEAD = 512  # entries
@@ -27,41 +27,41 @@ OUTPUTS_AHEAD, SLOTS_AHEAD = 32, 192
 
 
 def reduce_scalars(job: Job, task: int, worker: int) -> int:
-    folding = job.variant
-    index, tile = job.reader.values, new_tile()
-    start, stop = slice_bounds(job, place_tile(job, tile, task))
-    open_table(job, tile, task, worker)
-    corner = index.address + tile.batch * index.batch
+    variant = job.variant
+    index, cursor = job.reader.values, new_cursor()
+    start, stop = slice_bounds(job, place_cursor(job, cursor, task))
+    open_table(job, cursor, task, worker)
+    corner = index.address + cursor.batch * index.batch
     # Values below this are keys as they stand. It rises with the highest key, which so costs nothing to find.
     limit = job.status.highest + 1
-    for first in range(start, stop, 1 if folding.elementwise else BLOCK):
-        if folding.elementwise:
-            entry, left, right = first, tile.column, tile.column + tile.columns
+    for first in range(start, stop, 1 if variant.elementwise else BLOCK):
+        if variant.elementwise:
+            entry, left, right = first, cursor.column, cursor.column + cursor.columns
         else:
             entry, left, right = 0, first, min(first + BLOCK, stop)
         line = corner + entry * index.entry
-        if folding.spreads and right - left == BLOCK:
+        if variant.spreads and right - left == BLOCK:
             voters = _key(job, line, left), _key(job, line, left + BLOCK // 2), _key(job, line, right - 1)
-            follow_hot_key(job, tile, *voters)
-        tile.first, column = entry, left
-        place = tile.table, tile.batch, entry, tile.column, tile.hot, tile.owned + 1
+            follow_hot_key(job, cursor, *voters)
+        cursor.first, column = entry, left
+        place = cursor.table, cursor.batch, entry, cursor.column, cursor.hot, cursor.owned + 1
         while column < right:
-            column = call(job.stage, job, tile, line, column, right, limit)
+            column = call(job.stage, job, cursor, line, column, right, limit)
             # What is left of that group: a value that needs a closer look, or the end of the line.
             stop_of_group = min(left + (column - left | SPARE_ROWS - 1) + 1, right)
             while column < stop_of_group:
                 key = _key(job, line, column)
                 if key >= 0:
                     limit = max(limit, key + 1)
-                    _add(job, place, key, column, column - left & SPARE_ROWS - 1, folding.spreads)
+                    _add(job, place, key, column, column - left & SPARE_ROWS - 1, variant.spreads)
                 elif key == BAD:
                     job.status.bad = 1
                 column += 1
         if job.status.bad:
             return 0
-    if folding.replicates:
-        _merge_replicas(job, tile.table)
-    close_table(job, tile, limit - 1)
+    if variant.replicates:
+        _merge_replicas(job, cursor.table)
+    close_table(job, cursor, limit - 1)
     return 0
 
 
@@ -75,38 +75,38 @@ def _key(job: Job, line: int, column: int) -> int:
     return key_of(job.reader, _read(job, line, column), job.variant.wraps, job.variant.ignores)
 
 
-def add_groups(job: Job, tile: Tile, line: int, column: int, right: int, limit: int) -> int:
+def add_groups(job: Job, cursor: Cursor, line: int, column: int, right: int, limit: int) -> int:
     """Add whole groups of a line while the values are below `limit`, and return the first column not added.
 
     It is a kernel of its own so that its loop has the registers to itself.
     """
     # Twice, so that the usual loop is compiled without the test for a hot key.
-    if job.variant.spreads and tile.hot != NO_KEY:
-        return _add_groups(job, tile, line, column, right, limit, True)
-    return _add_groups(job, tile, line, column, right, limit, False)
+    if job.variant.spreads and cursor.hot != NO_KEY:
+        return _add_groups(job, cursor, line, column, right, limit, True)
+    return _add_groups(job, cursor, line, column, right, limit, False)
 
 
 @inline
-def _add_groups(job: Job, tile: Tile, line: int, group: int, right: int, limit: int, is_hot: bool) -> int:
-    folding = job.variant
-    entry, rows = tile.first, job.split.rows_ahead
-    src = job.src.address + tile.batch * job.src.batch + entry * job.src.entry
-    src_ahead = src + (rows * job.src.entry if folding.elementwise else STREAM_AHEAD * folding.src_bytes)
+def _add_groups(job: Job, cursor: Cursor, line: int, group: int, right: int, limit: int, is_hot: bool) -> int:
+    variant = job.variant
+    entry, rows = cursor.first, job.split.rows_ahead
+    src = job.src.address + cursor.batch * job.src.batch + entry * job.src.entry
+    src_ahead = src + (rows * job.src.entry if variant.elementwise else STREAM_AHEAD * variant.src_bytes)
     index_ahead = line + (
-        rows * job.reader.values.entry if folding.elementwise else STREAM_AHEAD * folding.index_bytes
+        rows * job.reader.values.entry if variant.elementwise else STREAM_AHEAD * variant.index_bytes
     )
-    base_ahead = job.base.address + (tile.batch + folding.direct) * job.base.batch
-    place = tile.table, tile.batch, entry, tile.column, tile.hot, tile.owned + 1
+    base_ahead = job.base.address + (cursor.batch + variant.direct) * job.base.batch
+    place = cursor.table, cursor.batch, entry, cursor.column, cursor.hot, cursor.owned + 1
     while group <= right - SPARE_ROWS:
         # A late index makes the processor guess, often wrongly, that an addition needs no earlier one.
-        prefetch(index_ahead + group * folding.index_bytes)
-        if folding.src_bytes:
-            prefetch(src_ahead + group * folding.src_bytes)
-        if folding.revisits:
+        prefetch(index_ahead + group * variant.index_bytes)
+        if variant.src_bytes:
+            prefetch(src_ahead + group * variant.src_bytes)
+        if variant.revisits:
             prefetch(base_ahead + min(group, job.size) * job.base.entry)
         # The processor overlaps so short a loop's misses by itself, unless they are few and go to memory.
-        if folding.looks_ahead and (folding.direct or is_hot):
-            _prefetch_slots(job, tile, line, group, right if folding.elementwise else job.entries)
+        if variant.looks_ahead and (variant.direct or is_hot):
+            _prefetch_slots(job, cursor, line, group, right if variant.elementwise else job.entries)
         for turn in range(SPARE_ROWS):
             key = _read(job, line, group + turn)
             if rarely(not within(key, limit)):
@@ -117,34 +117,34 @@ def _add_groups(job: Job, tile: Tile, line: int, group: int, right: int, limit: 
 
 
 @inline
-def _prefetch_slots(job: Job, tile: Tile, line: int, group: int, stop: int) -> None:
-    folding = job.variant
-    first = group + (OUTPUTS_AHEAD if folding.direct else SLOTS_AHEAD)
+def _prefetch_slots(job: Job, cursor: Cursor, line: int, group: int, stop: int) -> None:
+    variant = job.variant
+    first = group + (OUTPUTS_AHEAD if variant.direct else SLOTS_AHEAD)
     if first + SPARE_ROWS <= stop:
         for turn in range(SPARE_ROWS):
-            key, column = _read(job, line, first + turn), first + turn if folding.elementwise else 0
-            if folding.direct:
+            key, column = _read(job, line, first + turn), first + turn if variant.elementwise else 0
+            if variant.direct:
                 prefetch(
                     job.out.address
-                    + tile.batch * job.out.batch
+                    + cursor.batch * job.out.batch
                     + key * job.out.entry
                     + column * job.out.column
                 )
             else:
-                prefetch_slot(job, tile.table, key)
+                prefetch_slot(job, cursor.table, key)
 
 
 @inline
 def _add(job: Job, place: tuple[int, ...], key: int, column: int, turn: int, is_hot: bool) -> None:
-    folding = job.variant
+    variant = job.variant
     table, batch, entry, left, hot, spares = place
-    if folding.direct:
+    if variant.direct:
         state = add_term(job, batch, entry, entry, column, 1, short_identity(job))
-        write(job, batch, key, column if folding.elementwise else 0, 1, 1, state)
+        write(job, batch, key, column if variant.elementwise else 0, 1, 1, state)
     else:
-        if folding.elementwise:
+        if variant.elementwise:
             slot = key * job.tables.pitch + column - left
-        elif folding.replicates:
+        elif variant.replicates:
             slot = key * SPARE_ROWS + turn
         else:
             slot = pick(key == hot, spares + turn, key) if is_hot else key

@@ -7,15 +7,15 @@ from keyfold.backends.cpu.kernels.index import LINE, read_keys, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, Job
 from keyfold.backends.cpu.kernels.reducers import State
 from keyfold.backends.cpu.kernels.states import Emitter, add_term, identity, state_primitive
-from keyfold.backends.cpu.kernels.tasks import new_block, new_tile, place_tile
+from keyfold.backends.cpu.kernels.tasks import new_block, new_cursor, place_cursor
 
 AHEAD = 16  # rows
 
 
 def copy_rows(job: Job, task: int, worker: int) -> int:
-    tile = new_tile()
-    start, stop = slice_bounds(job, place_tile(job, tile, task))
-    batch, left, right = tile.batch, tile.column, tile.column + tile.columns
+    cursor = new_cursor()
+    start, stop = slice_bounds(job, place_cursor(job, cursor, task))
+    batch, left, right = cursor.batch, cursor.column, cursor.column + cursor.columns
     for row in range(start, stop):
         for c in range(left, right, job.variant.lanes):
             _copy(job, batch, row, row, c, right - c)
@@ -23,52 +23,52 @@ def copy_rows(job: Job, task: int, worker: int) -> int:
 
 
 def take_rows(job: Job, task: int, worker: int) -> int:
-    folding = job.variant
-    tile = new_tile()
-    start, stop = slice_bounds(job, place_tile(job, tile, task))
-    tile.keys = new_block()
-    keys, batch, left, columns = words_at(tile.keys), tile.batch, tile.column, tile.columns
+    variant = job.variant
+    cursor = new_cursor()
+    start, stop = slice_bounds(job, place_cursor(job, cursor, task))
+    cursor.keys = new_block()
+    keys, batch, left, columns = words_at(cursor.keys), cursor.batch, cursor.column, cursor.columns
     corner = job.src.address + batch * job.src.batch + left * job.src.column
-    step = BLOCK // columns if folding.elementwise else BLOCK
+    step = BLOCK // columns if variant.elementwise else BLOCK
     for first in range(start, stop, step):
         rows = min(step, stop - first)
-        tile.first, tile.rows = first, rows
-        if read_keys(job, tile) == BAD:
+        cursor.first, cursor.rows = first, rows
+        if read_keys(job, cursor) == BAD:
             return 0
-        if not folding.wide and folding.src_bytes <= LINE:  # the lines of a whole block fit the first cache
+        if not variant.wide and variant.src_bytes <= LINE:  # the lines of a whole block fit the first cache
             for i in range(rows):
                 prefetch(corner + keys[i] * job.src.entry)
-                if folding.src_bytes > 8:  # rows seldom start on a line
-                    prefetch(corner + keys[i] * job.src.entry + folding.src_bytes - 1)
+                if variant.src_bytes > 8:  # rows seldom start on a line
+                    prefetch(corner + keys[i] * job.src.entry + variant.src_bytes - 1)
         for i in range(rows):
-            for c in range(0, columns if folding.wide else 1, folding.lanes):
-                key = keys[i * columns + c] if folding.elementwise else keys[i]
-                if (folding.wide and not folding.elementwise) or folding.src_bytes > LINE:
+            for c in range(0, columns if variant.wide else 1, variant.lanes):
+                key = keys[i * columns + c] if variant.elementwise else keys[i]
+                if (variant.wide and not variant.elementwise) or variant.src_bytes > LINE:
                     later = corner + keys[min(i + AHEAD, rows - 1)] * job.src.entry + c * job.src.column
-                    for offset in range(0, folding.src_bytes + 1, LINE):
+                    for offset in range(0, variant.src_bytes + 1, LINE):
                         prefetch(later + offset)
-                column = min(left + c, job.width - folding.lanes)  # the last vector overlaps the one before
+                column = min(left + c, job.width - variant.lanes)  # the last vector overlaps the one before
                 if key < 0:
-                    _write_zeros(job, batch, first + i, column, folding.lanes)
+                    _write_zeros(job, batch, first + i, column, variant.lanes)
                 else:
-                    _copy(job, batch, first + i, key, column, folding.lanes)
+                    _copy(job, batch, first + i, key, column, variant.lanes)
     return 0
 
 
 def dot_rows(job: Job, task: int, worker: int) -> int:
     """The left rows are the job's `weights`, the right rows its `src`, and the heads its batch."""
-    folding = job.variant
-    tile = new_tile()
+    variant = job.variant
+    cursor = new_cursor()
     start, stop = slice_bounds(job, task)
-    tile.batch, tile.keys, gathered = 0, new_block(), new_block()
-    keys, rows = words_at(tile.keys), words_at(gathered)
+    cursor.batch, cursor.keys, gathered = 0, new_block(), new_block()
+    keys, rows = words_at(cursor.keys), words_at(gathered)
     for first in range(start, stop, BLOCK):
         count = min(BLOCK, stop - first)
-        tile.first, tile.rows = first, count
-        if read_keys(job, tile) == BAD:
+        cursor.first, cursor.rows = first, count
+        if read_keys(job, cursor) == BAD:
             return 0
-        if folding.gathers:
-            call(job.gather.kernel, job.gather, tile, gathered)
+        if variant.gathers:
+            call(job.gather.kernel, job.gather, cursor, gathered)
         else:
             for i in range(count):
                 rows[i] = first + i
@@ -80,8 +80,8 @@ def dot_rows(job: Job, task: int, worker: int) -> int:
             )
             for head in range(job.batch):
                 state = identity(job)
-                for c in range(0, job.width if keys[i] | rows[i] >= 0 else 0, folding.lanes):
-                    for offset in range(0, folding.src_bytes, LINE):
+                for c in range(0, job.width if keys[i] | rows[i] >= 0 else 0, variant.lanes):
+                    for offset in range(0, variant.src_bytes, LINE):
                         prefetch(left + head * job.weights.batch + c * job.weights.column + offset)
                         prefetch(right + head * job.src.batch + c * job.src.column + offset)
                     state = add_term(job, head, keys[i], rows[i], c, job.width - c, state)
@@ -103,7 +103,7 @@ def _write_zeros(emit: Emitter, batch: Vector, entry: Vector, column: Vector, ac
 def _write_total(emit: Emitter, head: Vector, entry: Vector, state: State) -> None:
     while state[0].lanes > 1:
         state = [even + odd for even, odd in (plane.halves() for plane in state)]
-    out = emit.folding.out
+    out = emit.variant.out
     assert out
     span = Span(emit.field("out.address").value, emit.offset("out", head, entry, head.alike(0)).value)
     store(emit.builder, out, span, converted([plane + 0.0 for plane in state], out.dtype))

@@ -3,11 +3,11 @@
 from keyfold.backends.cpu.codegen.jit import shared
 from keyfold.backends.cpu.codegen.primitives import atomic, call, stack_record, stack_words, swap_float_mode
 from keyfold.backends.cpu.codegen.records import offset_of
-from keyfold.backends.cpu.kernels.jobs import BLOCK, Job, Status, Tile
+from keyfold.backends.cpu.kernels.jobs import BLOCK, Cursor, Job, Status
 
 _IEEE_MODE = 0x1F80
 
-new_tile = stack_record(Tile)
+new_cursor = stack_record(Cursor)
 new_block = stack_words(BLOCK)
 note_highest = atomic("max", offset_of(Status, "highest"))
 _claim = atomic("add", offset_of(Status, "claimed"))
@@ -30,7 +30,7 @@ def work(status: Status) -> int:
 
 
 @shared
-def place_tile(job: Job, tile: Tile, task: int) -> int:
+def place_cursor(job: Job, cursor: Cursor, task: int) -> int:
     """Fill in where a task works, and return the number of its slice."""
     split = job.split
     number = owner = column_tile = 0
@@ -41,9 +41,9 @@ def place_tile(job: Job, tile: Tile, task: int) -> int:
         task, owner = divmod(task, split.owners)
     if split.tiles > 1:
         task, column_tile = divmod(task, split.tiles)
-    tile.batch = task * split.batches
-    tile.column = column_tile * split.tile_width
-    tile.columns = min(split.tile_width, job.width - tile.column)
-    tile.low = owner * split.owned_keys
-    tile.owned = min(split.owned_keys, job.size - tile.low)
+    cursor.batch = task * split.batches
+    cursor.column = column_tile * split.tile_width
+    cursor.columns = min(split.tile_width, job.width - cursor.column)
+    cursor.low = owner * split.owned_keys
+    cursor.owned = min(split.owned_keys, job.size - cursor.low)
     return number

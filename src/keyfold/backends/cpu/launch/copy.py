@@ -1,7 +1,7 @@
 """Launches plain copies, on all threads, so that they also share the page faults of a new array."""
 
 from keyfold.backends.cpu.kernels import take
-from keyfold.backends.cpu.kernels.jobs import Folding
+from keyfold.backends.cpu.kernels.jobs import Variant
 from keyfold.backends.cpu.launch.job import OUT, SRC, Launch, access, job_template, sliced, strided
 from keyfold.backends.cpu.plan import ceil_div, copy_lanes, slices_for, threads_for
 from keyfold.core.layout import Operand
@@ -28,10 +28,10 @@ class Copy:
             entries=rows, width=width, out=strided(out), src=strided(src), split=split
         )
         lanes = copy_lanes(out, src, width)
-        folding = Folding(
+        variant = Variant(
             "replace", out.dtype, lanes, lanes > 1, src=access(src), out=access(out, written=True)
         )
-        self._launch = Launch(take.copy_rows, folding, batch * tiles * split.slices if count else 0, threads)
+        self._launch = Launch(take.copy_rows, variant, batch * tiles * split.slices if count else 0, threads)
 
     def __call__(self, out: int, src: int) -> None:
         job = self._template[:]

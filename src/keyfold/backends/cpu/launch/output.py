@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import finish
-from keyfold.backends.cpu.kernels.jobs import Folding, Reader, Tables
+from keyfold.backends.cpu.kernels.jobs import Reader, Tables, Variant
 from keyfold.backends.cpu.kernels.states import planes_of
 from keyfold.backends.cpu.launch.copy import Copy
 from keyfold.backends.cpu.launch.job import (
@@ -43,10 +43,10 @@ def readers_of(spec: Spec, elementwise: bool = False) -> list[Reader]:
     return [*readers, reader(*spec.gather, role="guard")] if spec.gather else readers
 
 
-def terms_folding(spec: Spec, lanes: int, width: int, counter: Any) -> Folding:
+def terms_variant(spec: Spec, lanes: int, width: int, counter: Any) -> Variant:
     """The variant of a kernel that adds terms."""
     form, request = spec.form, spec.request
-    return Folding(
+    return Variant(
         request.reduce,
         request.term,
         lanes,
@@ -61,10 +61,10 @@ def terms_folding(spec: Spec, lanes: int, width: int, counter: Any) -> Folding:
     )
 
 
-def tables_of(folding: Folding, slots: int, pitch: int) -> Tables:
+def tables_of(variant: Variant, slots: int, pitch: int) -> Tables:
     # Room for a vector to read past the end; an odd number of lines spreads tables over the cache.
-    capacity = (slots + folding.lanes + 80) // 64 * 64
-    return Tables(0, capacity * sum(plane.itemsize for plane in planes_of(folding)) | 64, capacity, pitch)
+    capacity = (slots + variant.lanes + 80) // 64 * 64
+    return Tables(0, capacity * sum(plane.itemsize for plane in planes_of(variant)) | 64, capacity, pitch)
 
 
 # The addresses, or 0, of the source, the weights, the output, its old values (or one fill) and the positions.
@@ -90,15 +90,15 @@ class Output:
         """With one column, let vectors run along the keys instead."""
         self.out, self.base = (each._replace(column=each.entry) for each in (self.out, self.base))
 
-    def writing(self, folding: Folding) -> Folding:
+    def writing(self, variant: Variant) -> Variant:
         out, includes_self = access(self.out, written=True), self._spec.request.includes_self
-        return folding._replace(out=out, base=access(self.base), includes_self=includes_self)
+        return variant._replace(out=out, base=access(self.base), includes_self=includes_self)
 
-    def finisher(self, terms: Folding, columns: int | None, hashes: bool = False) -> int:
+    def finisher(self, terms: Variant, columns: int | None, hashes: bool = False) -> int:
         """The kernel that writes out the tables of `terms`. Without `columns`, it runs along the keys."""
         elementwise = hashes and is_elementwise(self._spec.form)
         lanes = terms.lanes if hashes else min(copy_lanes(self.out, self.base, columns or 16), 16)
-        folding = Folding(
+        variant = Variant(
             terms.reduce,
             terms.term,
             lanes,
@@ -109,7 +109,7 @@ class Output:
             hashes=hashes,
             elementwise=elementwise,
         )
-        return compiled(finish.finish_tile, self.writing(folding))
+        return compiled(finish.finish_table, self.writing(variant))
 
     def template(self, readers: Sequence[Reader], **fields: Any) -> "array[int]":
         form = self._spec.form

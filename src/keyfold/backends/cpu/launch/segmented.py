@@ -14,7 +14,7 @@ from keyfold.backends.cpu.launch.job import (
     sliced,
     strided,
 )
-from keyfold.backends.cpu.launch.output import Arrays, Output, Spec, tables_of, terms_folding
+from keyfold.backends.cpu.launch.output import Arrays, Output, Spec, tables_of, terms_variant
 from keyfold.backends.cpu.launch.sort import COUNT, ORDER, OUTPUTS, STARTS, Found
 from keyfold.backends.cpu.plan import Plan, Request, ceil_div, power_of_two, short_state_bytes, threads_for
 from keyfold.backends.cpu.tuning import LOOKAHEAD_BYTES
@@ -43,7 +43,7 @@ class RunReduction:
         lanes, cover = _vectors_for(strip, strip + bool(wider_strips), spec.request)
         # The processor's own prefetcher keeps up with short rows in order, at no cost for each.
         looks_ahead = bool(order or spec.gather) or abs(form.src.entry) > 32
-        self._terms = terms_folding(spec, lanes, lanes, counter)._replace(
+        self._terms = terms_variant(spec, lanes, lanes, counter)._replace(
             order=Access(order) if order else None, cover=cover, looks_ahead=looks_ahead
         )
         tables = tables_of(self._terms, form.batch * form.width, form.width)

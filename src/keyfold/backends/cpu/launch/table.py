@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.kernels import finish, hashing, table_rows, table_scalars
-from keyfold.backends.cpu.kernels.jobs import BAD, SPARE_ROWS, Folding, Reader, Split, Tables
+from keyfold.backends.cpu.kernels.jobs import BAD, SPARE_ROWS, Reader, Split, Tables, Variant
 from keyfold.backends.cpu.launch.job import (
     GATHER,
     HIGHEST,
@@ -18,7 +18,7 @@ from keyfold.backends.cpu.launch.job import (
     set_indices,
     sliced,
 )
-from keyfold.backends.cpu.launch.output import Arrays, Output, Spec, readers_of, tables_of, terms_folding
+from keyfold.backends.cpu.launch.output import Arrays, Output, Spec, readers_of, tables_of, terms_variant
 from keyfold.backends.cpu.plan import Plan, Schedule, ceil_div, is_elementwise, transpose, transposed
 from keyfold.core.dtypes import position_type
 from keyfold.core.errors import BadData
@@ -37,23 +37,23 @@ class Stream:
         fused = split.owners == 1 and plan.strategy != "hash" and _is_plain(spec)
         if fused and form.width == 1:
             spec = _along_entries(spec)
-        folding = _folding(spec, plan, split, fused)
-        self._output = output = Output(spec, not (folding.direct or folding.hashes), schedule.threads)
+        variant = _variant(spec, plan, split, fused)
+        self._output = output = Output(spec, not (variant.direct or variant.hashes), schedule.threads)
 
         tables, finisher, stage = Tables(), 0, 0
-        if folding.direct:
-            folding = output.writing(folding._replace(knows_hits=True))
+        if variant.direct:
+            variant = output.writing(variant._replace(knows_hits=True))
         else:
-            tables = _tables(folding, form.entries, split)
-            if form.width == 1 and not folding.hashes:
+            tables = _tables(variant, form.entries, split)
+            if form.width == 1 and not variant.hashes:
                 output.along_keys()
-            finisher = output.finisher(folding, split.tile_width if form.width > 1 else None, folding.hashes)
+            finisher = output.finisher(variant, split.tile_width if form.width > 1 else None, variant.hashes)
         if groups and fused:
-            stage = compiled(table_scalars.add_groups, folding)
+            stage = compiled(table_scalars.add_groups, variant)
         elif groups:
-            staging = table_rows.Staging(folding.elementwise, folding.filters, folding.hashes, folding.direct)
+            staging = table_rows.Staging(variant.elementwise, variant.filters, variant.hashes, variant.direct)
             stage = compiled(table_rows.stage, staging)
-        readers = readers_of(spec, folding.elementwise)
+        readers = readers_of(spec, variant.elementwise)
         gather = reader(*spec.gather) if spec.gather else Reader()
         self._template = output.template(
             readers, split=split, tables=tables, stage=stage, finish=finisher, gather=gather
@@ -61,7 +61,7 @@ class Stream:
         self._template[HIGHEST] = form.size - 1
 
         kernel = table_scalars.reduce_scalars if fused else table_rows.reduce_stream
-        self._reduce = Launch(kernel, folding, groups * split.slices, schedule.threads)
+        self._reduce = Launch(kernel, variant, groups * split.slices, schedule.threads)
         self._merge, self._scratch_bytes = None, tables.bytes * self._reduce.threads
         if split.slices > 1:
             shares = ceil_div(split.owned_keys, finish.keys_per_finish(tables.pitch))
@@ -70,8 +70,8 @@ class Stream:
 
         # A task that reads every key before it writes is a check of its own.
         batch = form.batch if any(index.batch or not index.high for index, _ in spec.indices) else 1
-        width = form.width if folding.elementwise else 1
-        writes_early = folding.direct or (split.slices == 1 and (batch > 1 or width > split.tile_width))
+        width = form.width if variant.elementwise else 1
+        writes_early = variant.direct or (split.slices == 1 and (batch > 1 or width > split.tile_width))
         strict = any(each.outside == BAD for each in readers)
         self._check = None
         if strict and form.entries and (not groups or (spec.request.in_place and writes_early)):
@@ -115,11 +115,11 @@ def _is_plain(spec: Spec) -> bool:
     return is_scalar and not (others or spec.gather or ignores_a_key or spec.request.with_position)
 
 
-def _folding(spec: Spec, plan: Plan, split: Split, fused: bool) -> Folding:
+def _variant(spec: Spec, plan: Plan, split: Split, fused: bool) -> Variant:
     form, request, lanes = spec.form, spec.request, plan.schedule.lanes
     direct, elementwise = plan.strategy == "direct", is_elementwise(form)
     counts = request.omits_nan or (needs_hits(request.reduce, request.includes_self) and not direct)
-    folding = terms_folding(
+    variant = terms_variant(
         spec, lanes, form.width, position_type(form.entries + 1) if counts else None
     )._replace(
         elementwise=elementwise,
@@ -130,9 +130,9 @@ def _folding(spec: Spec, plan: Plan, split: Split, fused: bool) -> Folding:
         looks_ahead=plan.schedule.looks_ahead,
     )
     if not fused:
-        return folding
+        return variant
     index = reading(*spec.indices[0], elementwise)
-    return folding._replace(
+    return variant._replace(
         keys=index.values,
         wraps=index.wraps,
         ignores=index.ignores,
@@ -152,13 +152,13 @@ def _along_entries(spec: Spec) -> Spec:
     return spec._replace(form=form, indices=((turned(index), rules),))
 
 
-def _tables(folding: Folding, entries: int, split: Split) -> Tables:
-    pitch = ceil_div(split.tile_width, folding.lanes) * folding.lanes
-    if folding.replicates:
-        return tables_of(folding, split.owned_keys * SPARE_ROWS, 1)
-    if not folding.hashes:
-        return tables_of(folding, (split.owned_keys + 1 + SPARE_ROWS) * pitch, pitch)
-    names, pitch = (entries * split.tile_width, 1) if folding.elementwise else (entries, pitch)
-    states = tables_of(folding, (names + 1) * pitch, pitch)
+def _tables(variant: Variant, entries: int, split: Split) -> Tables:
+    pitch = ceil_div(split.tile_width, variant.lanes) * variant.lanes
+    if variant.replicates:
+        return tables_of(variant, split.owned_keys * SPARE_ROWS, 1)
+    if not variant.hashes:
+        return tables_of(variant, (split.owned_keys + 1 + SPARE_ROWS) * pitch, pitch)
+    names, pitch = (entries * split.tile_width, 1) if variant.elementwise else (entries, pitch)
+    states = tables_of(variant, (names + 1) * pitch, pitch)
     size = ceil_div(states.bytes + 8 * hashing.map_words(names), 64) * 64
     return replace(states, bytes=size, hash_bits=hashing.map_bits(names), hash_offset=states.bytes)

@@ -8,7 +8,7 @@ from keyfold.arrays import Array, Library
 from keyfold.backends import announce
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import take as kernels
-from keyfold.backends.cpu.kernels.jobs import Folding, Reader, Strided
+from keyfold.backends.cpu.kernels.jobs import Reader, Strided, Variant
 from keyfold.backends.cpu.launch.job import (
     GATHER,
     INDEX,
@@ -84,12 +84,12 @@ class Taker:
             src=strided(form.src),
             split=split,
         )
-        folding = Folding(
+        variant = Variant(
             "replace", form.src.dtype, lanes, src=access(form.src), out=access(form.out, written=True)
         )
-        folding = folding._replace(elementwise=elementwise, wide=elementwise or schedule.tile_width > lanes)
+        variant = variant._replace(elementwise=elementwise, wide=elementwise or schedule.tile_width > lanes)
         tasks = form.batch * tiles * split.slices
-        self._launch = Launch(kernels.take_rows, folding, tasks, schedule.threads)
+        self._launch = Launch(kernels.take_rows, variant, tasks, schedule.threads)
         # Rows of no columns are not copied, but their index is still checked.
         self._check = Check(readers, 1, form.entries, 1, 1) if not tasks and form.index.high else None
 
@@ -141,10 +141,10 @@ def _dots_job(
         return given._replace(step="any") if given.step == "repeat" else given
 
     term = term_type("sum", dtype, right.dtype, left.dtype)
-    folding = Folding(
+    variant = Variant(
         "sum", term, lanes, width % lanes != 0, src=zero_padded(right), weights=zero_padded(left)
     )
-    folding = folding._replace(out=Access(dtype), gather=Access(gather[0][0].dtype) if gather else None)
+    variant = variant._replace(out=Access(dtype), gather=Access(gather[0][0].dtype) if gather else None)
     threads = threads_for(entries * (16 + 2 * heads * width * right.dtype.itemsize), threads)
     split = sliced(entries, slices_for(entries * heads * width, threads))
     template = job_template(
@@ -158,4 +158,4 @@ def _dots_job(
         split=split,
         gather=reader(*gather[0]) if gather else Reader(),
     )
-    return template, Launch(kernels.dot_rows, folding, split.slices, threads)
+    return template, Launch(kernels.dot_rows, variant, split.slices, threads)

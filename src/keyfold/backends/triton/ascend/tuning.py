@@ -10,7 +10,7 @@ LEAST_STEPS = 32  # in a chunk
 FEW_ENTRIES = 4096
 FEW_BINS = 2048
 
-SHORT_FIBER = 256  # entries and outputs, up to which a lane gets the least tile and table
+SHORT_FIBER = 256  # entries and outputs, up to which a fiber gets the least tile and table
 
 # Work is cut into at most this many parts, which 40, 48 and 72 cores all share evenly. Being a constant, it
 # keeps the order of additions from depending on the cores.

@@ -93,7 +93,7 @@ def report(check, bad):
 
 
 @device_function
-def read_states(source, b, j, c, live, wanted, RULE: tl.constexpr):
+def read_states(source, b, j, c, live, wanted, REDUCER: tl.constexpr):
     """The states of the entries `j` that are `live`. Those of columns not `wanted` are unspecified."""
     row = j
     if source.gather is not None:
@@ -105,12 +105,12 @@ def read_states(source, b, j, c, live, wanted, RULE: tl.constexpr):
     elif source.weights is not None:
         weight = load(source.weights, b, j, c, live & wanted)
     if source.src is None:
-        term = as_term((live.to(tl.int32),), RULE)
+        term = as_term((live.to(tl.int32),), REDUCER)
     else:
-        term = as_term(load(source.src, b, row, c, live & wanted), RULE)
+        term = as_term(load(source.src, b, row, c, live & wanted), REDUCER)
     if source.weights is not None:
-        term = multiply(term, as_term(weight, RULE))
-    return lift(term, j, live, RULE)
+        term = multiply(term, as_term(weight, REDUCER))
+    return lift(term, j, live, REDUCER)
 
 
 @kernel

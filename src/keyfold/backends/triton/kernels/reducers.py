@@ -1,9 +1,9 @@
 # mypy: allow-untyped-defs, disable-error-code="assignment, misc"
 """The reductions. Kernels know none of them: they `lift` terms into states, `merge` those and `finish` one.
 
-A state is a tuple of tensors. It ends with the number of its terms if `Rule.counts` is set.
+A state is a tuple of tensors. It ends with the number of its terms if `Reducer.counts` is set.
 
-| `Rule.kind` | state |
+| `Reducer.kind` | state |
 |---|---|
 | sum, prod | the value |
 | halves | the sums of the low and of the high 32 bits, so that an integer mean never overflows |
@@ -24,7 +24,7 @@ from keyfold.core.dtypes import DType
 
 
 @dataclass(frozen=True)
-class Rule:
+class Reducer:
     kind: str
     term: tl.dtype  # of one part
     paired: bool
@@ -48,12 +48,12 @@ class Target(NamedTuple):
 
 
 @device_function
-def as_term(value, RULE: tl.constexpr):
-    term = (convert(value[0], RULE.term),)
+def as_term(value, REDUCER: tl.constexpr):
+    term = (convert(value[0], REDUCER.term),)
     if len(value) == 2:
-        term = (term[0], convert(value[1], RULE.term))
-    elif RULE.paired:
-        term = (term[0], tl.full(term[0].shape, 0, RULE.term))
+        term = (term[0], convert(value[1], REDUCER.term))
+    elif REDUCER.paired:
+        term = (term[0], tl.full(term[0].shape, 0, REDUCER.term))
     return term
 
 
@@ -67,76 +67,78 @@ def multiply(x, y):
 
 
 @device_function
-def neutral_part(like, PART: tl.constexpr, RULE: tl.constexpr):
-    return from_bits(tl.full(like.shape, RULE.neutral[PART], bits_type(RULE.types[PART])), RULE.types[PART])
+def neutral_part(like, PART: tl.constexpr, REDUCER: tl.constexpr):
+    return from_bits(
+        tl.full(like.shape, REDUCER.neutral[PART], bits_type(REDUCER.types[PART])), REDUCER.types[PART]
+    )
 
 
 @device_function
-def neutral(like, RULE: tl.constexpr):
+def neutral(like, REDUCER: tl.constexpr):
     state = ()
-    for part in tl.static_range(len(RULE.types)):
-        state += (neutral_part(like, part, RULE),)
+    for part in tl.static_range(len(REDUCER.types)):
+        state += (neutral_part(like, part, REDUCER),)
     return state
 
 
 @device_function
-def only_where(live, state, RULE: tl.constexpr):
+def only_where(live, state, REDUCER: tl.constexpr):
     """`state` where `live`, and the neutral one elsewhere."""
     kept = ()
-    for part in tl.static_range(len(RULE.types)):
-        kept += (tl.where(live, state[part], neutral_part(live, part, RULE)),)
+    for part in tl.static_range(len(REDUCER.types)):
+        kept += (tl.where(live, state[part], neutral_part(live, part, REDUCER)),)
     return kept
 
 
 @device_function
-def lift(term, position, live, RULE: tl.constexpr):
+def lift(term, position, live, REDUCER: tl.constexpr):
     """The states of single terms."""
     x = term[0]
-    if RULE.omit_nan:
+    if REDUCER.omit_nan:
         live &= (x == x) & (term[-1] == term[-1])
-    if RULE.kind == "greatest":
-        state = (_to_ordered(x, RULE),)
-        if RULE.ranks:
+    if REDUCER.kind == "greatest":
+        state = (_to_ordered(x, REDUCER),)
+        if REDUCER.ranks:
             state += (position,)
-    elif RULE.kind == "last":
+    elif REDUCER.kind == "last":
         state = (position,) + term  # noqa: RUF005
-    elif RULE.kind == "halves":
+    elif REDUCER.kind == "halves":
         state = (x.to(tl.int64) & 0xFFFFFFFF, x.to(tl.int64) >> 32)
-        if RULE.term == tl.uint64:
+        if REDUCER.term == tl.uint64:
             state = (state[0], state[1] & 0xFFFFFFFF)
-    elif RULE.kind == "logsumexp":
+    elif REDUCER.kind == "logsumexp":
         state = (x, tl.full(x.shape, 0, x.dtype))
     else:
-        state = (x.to(RULE.types[0]),)
-        if RULE.paired:
-            state += (term[1].to(RULE.types[0]),)
-    if RULE.counts:
+        state = (x.to(REDUCER.types[0]),)
+        if REDUCER.paired:
+            state += (term[1].to(REDUCER.types[0]),)
+    if REDUCER.counts:
         state += (live.to(tl.int64),)
-    return only_where(live, state, RULE)
+    return only_where(live, state, REDUCER)
 
 
 @device_function
-def merge(x, y, RULE: tl.constexpr):
-    if RULE.kind == "greatest":
+def merge(x, y, REDUCER: tl.constexpr):
+    if REDUCER.kind == "greatest":
         state = (tl.maximum(x[0], y[0]),)
-        if RULE.ranks:
+        if REDUCER.ranks:
             state += (tl.where((x[0] > y[0]) | ((x[0] == y[0]) & (x[1] < y[1])), x[1], y[1]),)
-    elif RULE.kind == "last":
+    elif REDUCER.kind == "last":
         state = ()
-        for part in tl.static_range(2 + RULE.paired):
+        for part in tl.static_range(2 + REDUCER.paired):
             state += (tl.where(x[0] > y[0], x[part], y[part]),)
-    elif RULE.kind == "logsumexp":
+    elif REDUCER.kind == "logsumexp":
         leads = x[0] > y[0]
         peak = tl.where(leads, x[0], y[0])
         lesser = (tl.where(leads, y[1], x[1]) + 1) * _share(tl.where(leads, y[0], x[0]), peak)
         state = (peak, tl.where(leads, x[1], y[1]) + lesser)
-    elif RULE.kind == "prod":
-        state = multiply((x[0], x[1]), (y[0], y[1])) if RULE.paired else (x[0] * y[0],)
+    elif REDUCER.kind == "prod":
+        state = multiply((x[0], x[1]), (y[0], y[1])) if REDUCER.paired else (x[0] * y[0],)
     else:
         state = (x[0] + y[0],)
-        if RULE.paired or RULE.kind == "halves":
+        if REDUCER.paired or REDUCER.kind == "halves":
             state += (x[1] + y[1],)
-    if RULE.counts:
+    if REDUCER.counts:
         state += (x[-1] + y[-1],)
     return state
 
@@ -147,48 +149,48 @@ def _share(x, peak):
 
 
 @device_function
-def merge_last_axis(state, HALVINGS: tl.constexpr, RULE: tl.constexpr):
+def merge_last_axis(state, HALVINGS: tl.constexpr, REDUCER: tl.constexpr):
     """Merge neighbours until the last of three axes has length 1.
 
     `tl.sum` would add in an order that follows the compiler's layout, and so the arrays' alignment.
     """
     for _ in tl.static_range(HALVINGS):
         evens, odds = (), ()
-        for part in tl.static_range(len(RULE.types)):
+        for part in tl.static_range(len(REDUCER.types)):
             x = state[part]
             even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2] // 2, 2)))
             evens += (even,)
             odds += (odd,)
-        state = merge(evens, odds, RULE)
+        state = merge(evens, odds, REDUCER)
     return state
 
 
 @device_function
-def _to_ordered(x, RULE: tl.constexpr):
+def _to_ordered(x, REDUCER: tl.constexpr):
     """A signed integer in the order of the reduction, in which -0 is below +0 and NaN beats everything."""
-    LEAST: tl.constexpr = RULE.neutral[0]
-    if RULE.term.is_floating():
-        key = x.to(RULE.types[0], bitcast=True)
+    LEAST: tl.constexpr = REDUCER.neutral[0]
+    if REDUCER.term.is_floating():
+        key = x.to(REDUCER.types[0], bitcast=True)
         key = tl.where(key < 0, key ^ ~LEAST, key)
     else:
-        key = x.to(RULE.types[0])
-        if RULE.term.is_int_unsigned():
+        key = x.to(REDUCER.types[0])
+        if REDUCER.term.is_int_unsigned():
             key ^= LEAST
-    if RULE.descends:
+    if REDUCER.descends:
         key = ~key
-    if RULE.term.is_floating():
+    if REDUCER.term.is_floating():
         key = tl.where(x == x, key, ~LEAST)
     return key
 
 
 @device_function
-def _from_ordered(key, RULE: tl.constexpr):
-    LEAST: tl.constexpr = RULE.neutral[0]
-    if RULE.descends:
+def _from_ordered(key, REDUCER: tl.constexpr):
+    LEAST: tl.constexpr = REDUCER.neutral[0]
+    if REDUCER.descends:
         key = ~key
-    if RULE.term.is_floating():
-        x = tl.where(key < 0, key ^ ~LEAST, key).to(RULE.term, bitcast=True)
-    elif RULE.term.is_int_unsigned():
+    if REDUCER.term.is_floating():
+        x = tl.where(key < 0, key ^ ~LEAST, key).to(REDUCER.term, bitcast=True)
+    elif REDUCER.term.is_int_unsigned():
         x = key ^ LEAST
     else:
         x = key
@@ -209,48 +211,48 @@ def _floored_mean(low, high, terms):
 
 
 @device_function
-def _finished_part(x, terms, RULE: tl.constexpr):
-    if RULE.divides:
+def _finished_part(x, terms, REDUCER: tl.constexpr):
+    if REDUCER.divides:
         x = x / terms.to(tl.float64) if x.dtype == tl.float64 else tl.div_rn(x, terms.to(tl.float32))
-    if RULE.kind == "sum" and x.dtype.is_floating() and not RULE.include_self:
+    if REDUCER.kind == "sum" and x.dtype.is_floating() and not REDUCER.include_self:
         x += 0.0  # a sum starts from +0, as in PyTorch
     return x
 
 
 @device_function
-def _result(state, terms, RULE: tl.constexpr):
-    if RULE.kind == "greatest":
-        value = (_from_ordered(state[0], RULE),)
-    elif RULE.kind == "last":
-        value = (state[1], state[2]) if RULE.paired else (state[1],)
-    elif RULE.kind == "halves":
+def _result(state, terms, REDUCER: tl.constexpr):
+    if REDUCER.kind == "greatest":
+        value = (_from_ordered(state[0], REDUCER),)
+    elif REDUCER.kind == "last":
+        value = (state[1], state[2]) if REDUCER.paired else (state[1],)
+    elif REDUCER.kind == "halves":
         value = (_floored_mean(state[0], state[1], terms),)
-    elif RULE.kind == "logsumexp":
+    elif REDUCER.kind == "logsumexp":
         whole = state[1] + 1  # log1p: the quotient undoes its rounding
         kept = tl.where(whole == 1, 1, whole - 1)
         value = (state[0] + tl.where(whole == 1, state[1], tl.log(whole) * (state[1] / kept)),)
     else:
-        value = (_finished_part(state[0], terms, RULE),)
-        if RULE.paired:
-            value += (_finished_part(state[1], terms, RULE),)
+        value = (_finished_part(state[0], terms, REDUCER),)
+        if REDUCER.paired:
+            value += (_finished_part(state[1], terms, REDUCER),)
     return value
 
 
 @device_function
-def finish(target, b, row, c, state, terms, mask, RULE: tl.constexpr):
+def finish(target, b, row, c, state, terms, mask, REDUCER: tl.constexpr):
     """Write outputs from their states. `terms` is their number of terms, unless the states hold it."""
     TYPE: tl.constexpr = target.out.data.dtype.element_ty
-    if RULE.counts:
+    if REDUCER.counts:
         terms = state[-1]
     touched = mask & (terms > 0)
     if not target.writes_all:
         mask = touched
     if target.base is not None:
-        old = load(target.base, b, row, c, mask if RULE.include_self else mask & ~touched)
-    if RULE.include_self:
-        state = merge(lift(as_term(old, RULE), row, touched, RULE), state, RULE)
+        old = load(target.base, b, row, c, mask if REDUCER.include_self else mask & ~touched)
+    if REDUCER.include_self:
+        state = merge(lift(as_term(old, REDUCER), row, touched, REDUCER), state, REDUCER)
         terms += 1
-    result = _result(state, tl.maximum(terms, 1), RULE)
+    result = _result(state, tl.maximum(terms, 1), REDUCER)
     value = ()
     for part in tl.static_range(len(result)):
         x = convert(result[part], TYPE)

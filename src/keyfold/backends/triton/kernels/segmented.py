@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs, disable-error-code="assignment"
-"""Folds runs into outputs, with no atomics: each output is written once, by the program that owns its run.
+"""Reduces runs into outputs, with no atomics: each output is written once, by the program that owns its run.
 
-A run's length, written in base `piece`, says how it is folded. Each whole `piece` terms from its start make a
-piece of level 1, each `piece` of those make one of level 2, and so on; the run is then the pieces that are
+A run's length, written in base `piece`, says how it is reduced. Each whole `piece` terms from its start make
+a piece of level 1, each `piece` of those make one of level 2, and so on; the run is then the pieces that are
 left over at each level, and its last terms. No loop is longer than `piece`, however skewed the index is, and
 the order of a run's additions depends on nothing but its length.
 
@@ -24,7 +24,7 @@ from keyfold.backends.triton.kernels.sort import SortedKeys, first_above, read_s
 from keyfold.backends.triton.kernels.views import first_unit, tiles
 
 
-class Lanes(NamedTuple):
+class Fibers(NamedTuple):
     """The batches and columns that share one index, and the number of columns that have their own."""
 
     copies: Any
@@ -56,38 +56,38 @@ class Tile:
 
 
 @device_function
-def count_tiles(runs, lanes, TILE: tl.constexpr):
-    return tiles(runs, TILE.runs) * lanes.copies * tiles(lanes.width, TILE.columns)
+def count_tiles(runs, fibers, TILE: tl.constexpr):
+    return tiles(runs, TILE.runs) * fibers.copies * tiles(fibers.width, TILE.columns)
 
 
 @device_function
-def locate_tile(unit, lanes, TILE: tl.constexpr):
+def locate_tile(unit, fibers, TILE: tl.constexpr):
     """The runs along the first axis, one copy, and the columns along the second axis."""
-    column = unit % tiles(lanes.width, TILE.columns) * TILE.columns
-    rest = unit // tiles(lanes.width, TILE.columns)
-    run = rest // lanes.copies * TILE.runs + tl.arange(0, TILE.runs)[:, None, None]
-    return run, rest % lanes.copies, column + tl.arange(0, TILE.columns)[None, :, None]
+    column = unit % tiles(fibers.width, TILE.columns) * TILE.columns
+    rest = unit // tiles(fibers.width, TILE.columns)
+    run = rest // fibers.copies * TILE.runs + tl.arange(0, TILE.runs)[:, None, None]
+    return run, rest % fibers.copies, column + tl.arange(0, TILE.columns)[None, :, None]
 
 
 @device_function
-def place_lane(lanes, lane, copy, column):
+def place_fiber(fibers, fiber, copy, column):
     """The batches and columns in the caller's arrays."""
-    return lane // lanes.own_width + copy, lane % lanes.own_width + column
+    return fiber // fibers.own_width + copy, fiber % fibers.own_width + column
 
 
 @device_function
 def _read_run(runs, run, mask):
-    """The lane, the output, the first position and the length of runs. Bad offsets do no harm."""
-    lane = tl.where(runs.lanes > 1, run // runs.slots, 0)
-    row = run - lane * runs.slots
-    total = runs.entries * runs.lanes
+    """The fiber, the output, the first position and the length of runs. Bad offsets do no harm."""
+    fiber = tl.where(runs.fibers > 1, run // runs.slots, 0)
+    row = run - fiber * runs.slots
+    total = runs.entries * runs.fibers
     known = mask & (run < runs.known)
     start = tl.minimum(tl.maximum(tl.load(runs.offsets + run, known, other=0), 0), total)
     end = tl.minimum(tl.load(runs.offsets + run + 1, known, other=0), total)
     if runs.sparse:
         row = read_sorted(runs.keys, run, mask)
     mask &= (row >= 0) & (row < runs.size)
-    return lane, row, start, tl.where(mask & (end > start), tl.minimum(end - start, runs.entries), 0), mask
+    return fiber, row, start, tl.where(mask & (end > start), tl.minimum(end - start, runs.entries), 0), mask
 
 
 @device_function
@@ -98,25 +98,25 @@ def _find_run(runs, position, mask):
 
 
 @device_function
-def _empty_runs(runs, wanted, RULE: tl.constexpr):
+def _empty_runs(runs, wanted, REDUCER: tl.constexpr):
     """Unless NaN terms are omitted, all columns have the same count, and one register holds it."""
-    state = neutral(runs & wanted, RULE)
-    if RULE.counts and not RULE.omit_nan:
-        state = state[:-1] + (neutral(runs, RULE)[-1],)  # noqa: RUF005
+    state = neutral(runs & wanted, REDUCER)
+    if REDUCER.counts and not REDUCER.omit_nan:
+        state = state[:-1] + (neutral(runs, REDUCER)[-1],)  # noqa: RUF005
     return state
 
 
 @device_function
-def _merge_step(states, RULE: tl.constexpr, TILE: tl.constexpr):
+def _merge_step(states, REDUCER: tl.constexpr, TILE: tl.constexpr):
     state = states[0]
     for turn in tl.static_range(1, len(states)):
-        state = merge(state, states[turn], RULE)
-    return merge_last_axis(state, TILE.halvings, RULE)
+        state = merge(state, states[turn], REDUCER)
+    return merge_last_axis(state, TILE.halvings, REDUCER)
 
 
 @device_function
-def _fold_terms(source, runs, b, c, start, length, wanted, RULE: tl.constexpr, TILE: tl.constexpr):
-    state = _empty_runs(length > 0, wanted, RULE)
+def _reduce_terms(source, runs, b, c, start, length, wanted, REDUCER: tl.constexpr, TILE: tl.constexpr):
+    state = _empty_runs(length > 0, wanted, REDUCER)
     longest = tl.max(length.to(tl.int32))
     done = 0
     while done < longest:
@@ -132,22 +132,22 @@ def _fold_terms(source, runs, b, c, start, length, wanted, RULE: tl.constexpr, T
             entries += (j,)
             lives += (live,)
         for turn in tl.static_range(len(entries)):
-            states += (read_states(source, b, entries[turn], c, lives[turn], wanted, RULE),)
-        state = merge(state, _merge_step(states, RULE, TILE), RULE)
+            states += (read_states(source, b, entries[turn], c, lives[turn], wanted, REDUCER),)
+        state = merge(state, _merge_step(states, REDUCER, TILE), REDUCER)
         done += TILE.step
     return state
 
 
 @device_function
-def _piece_address(lanes, slot, copy, column):
-    return (slot * lanes.copies + copy) * lanes.width + column
+def _piece_address(fibers, slot, copy, column):
+    return (slot * fibers.copies + copy) * fibers.width + column
 
 
 @device_function
-def _fold_level(pieces, lanes, copy, column, first, length, RULE: tl.constexpr, TILE: tl.constexpr):
+def _reduce_level(pieces, fibers, copy, column, first, length, REDUCER: tl.constexpr, TILE: tl.constexpr):
     """Merge `length` pieces from the slot `first`."""
-    wanted = column < lanes.width
-    state = _empty_runs(length > 0, wanted, RULE)
+    wanted = column < fibers.width
+    state = _empty_runs(length > 0, wanted, REDUCER)
     longest = tl.max(length.to(tl.int32))
     done = 0
     while done < longest:
@@ -157,84 +157,86 @@ def _fold_level(pieces, lanes, copy, column, first, length, RULE: tl.constexpr, 
             live, piece = step < length.to(tl.int32), ()
             for part in tl.static_range(len(pieces)):
                 if state[part].shape[1] < TILE.columns:  # the same in all columns
-                    at, mask = _piece_address(lanes, first + step, copy, 0), live
+                    at, mask = _piece_address(fibers, first + step, copy, 0), live
                 else:
-                    at, mask = _piece_address(lanes, first + step, copy, column), live & wanted
+                    at, mask = _piece_address(fibers, first + step, copy, column), live & wanted
                 piece += (tl.load(pieces[part] + at, mask),)
-            states += (only_where(live, piece, RULE),)
-        state = merge(state, _merge_step(states, RULE, TILE), RULE)
+            states += (only_where(live, piece, REDUCER),)
+        state = merge(state, _merge_step(states, REDUCER, TILE), REDUCER)
         done += TILE.step
     return state
 
 
 @kernel
-def fold_pieces(
+def reduce_pieces(
     source,
     runs,
-    lanes,
+    fibers,
     pieces,
     level,
     level_start,
     LOWEST: tl.constexpr,
-    RULE: tl.constexpr,
+    REDUCER: tl.constexpr,
     TILE: tl.constexpr,
 ):
     """Fill the slots of one level, which begin at `level_start`."""
     bits = level * TILE.piece_bits
-    total = runs.entries * runs.lanes
+    total = runs.entries * runs.fibers
     unit = first_unit()
-    while unit < count_tiles(total >> bits, lanes, TILE):
-        slot, copy, column = locate_tile(unit, lanes, TILE)
+    while unit < count_tiles(total >> bits, fibers, TILE):
+        slot, copy, column = locate_tile(unit, fibers, TILE)
         # A piece that starts in a slot's span reaches at least to the span's last position.
         reach = ((slot + 1) << bits) - 1
         mask = reach < total
-        lane, _, start, length, _ = _read_run(runs, _find_run(runs, reach, mask), mask)
+        fiber, _, start, length, _ = _read_run(runs, _find_run(runs, reach, mask), mask)
         skipped = (reach - start) >> bits
         whole = (skipped >= 0) & (skipped < length >> bits)
         start += skipped << bits
         length = whole.to(tl.int32) << TILE.piece_bits
-        wanted = column < lanes.width
+        wanted = column < fibers.width
         if LOWEST:
-            b, c = place_lane(lanes, lane, copy, column)
-            state = _fold_terms(source, runs, b, c, start, length, wanted, RULE, TILE)
+            b, c = place_fiber(fibers, fiber, copy, column)
+            state = _reduce_terms(source, runs, b, c, start, length, wanted, REDUCER, TILE)
         else:
             below = bits - TILE.piece_bits
             first = level_start - (total >> below) + (start >> below)
-            state = _fold_level(pieces, lanes, copy, column, first, length, RULE, TILE)
-        at = _piece_address(lanes, level_start + slot, copy, column)
-        for part in tl.static_range(len(RULE.types)):
+            state = _reduce_level(pieces, fibers, copy, column, first, length, REDUCER, TILE)
+        at = _piece_address(fibers, level_start + slot, copy, column)
+        for part in tl.static_range(len(REDUCER.types)):
             tl.store(pieces[part] + at, state[part], whole & wanted)
         unit += tl.num_programs(0)
 
 
 @kernel
-def fold_runs(
-    target, source, runs, lanes, pieces, SEARCHES: tl.constexpr, RULE: tl.constexpr, TILE: tl.constexpr
+def reduce_runs(
+    target, source, runs, fibers, pieces, SEARCHES: tl.constexpr, REDUCER: tl.constexpr, TILE: tl.constexpr
 ):
     """With `SEARCHES`, visit the positions and take the runs that start there; else visit the runs."""
     PIECE: tl.constexpr = 1 << TILE.piece_bits
-    visits = runs.entries if SEARCHES else runs.slots * runs.lanes
+    visits = runs.entries if SEARCHES else runs.slots * runs.fibers
     unit = first_unit()
-    while unit < count_tiles(visits, lanes, TILE):
-        visit, copy, column = locate_tile(unit, lanes, TILE)
+    while unit < count_tiles(visits, fibers, TILE):
+        visit, copy, column = locate_tile(unit, fibers, TILE)
         mask = visit < visits
-        lane, row, start, length, mask = _read_run(
+        fiber, row, start, length, mask = _read_run(
             runs, _find_run(runs, visit, mask) if SEARCHES else visit, mask
         )
         if SEARCHES:
             length = tl.where(start == visit, length, 0)
-        b, c = place_lane(lanes, lane, copy, column)
-        wanted = column < lanes.width
+        b, c = place_fiber(fibers, fiber, copy, column)
+        wanted = column < fibers.width
         left = tl.minimum(length, 1) if pieces is None else length & (PIECE - 1)
-        state = _fold_terms(source, runs, b, c, start + length - left, left, wanted, RULE, TILE)
+        state = _reduce_terms(source, runs, b, c, start + length - left, left, wanted, REDUCER, TILE)
         if pieces is not None:
             longest = tl.max(length)
             level_start, bits = longest * 0, longest * 0 + TILE.piece_bits
             while (longest >> bits) > 0:
                 left = (length >> bits) & (PIECE - 1)
                 first = level_start + (start >> bits) + (length >> bits) - left
-                state = merge(_fold_level(pieces, lanes, copy, column, first, left, RULE, TILE), state, RULE)
-                level_start += (runs.entries * runs.lanes) >> bits
+                state = merge(
+                    _reduce_level(pieces, fibers, copy, column, first, left, REDUCER, TILE), state, REDUCER
+                )
+                level_start += (runs.entries * runs.fibers) >> bits
                 bits += TILE.piece_bits
-        finish(target, b, row, c, state, length, mask & wanted, RULE)
+        finish(target, b, row, c, state, length, mask & wanted, REDUCER)
         unit += tl.num_programs(0)

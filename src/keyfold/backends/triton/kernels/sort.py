@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """Turns indices into runs: the entries of each output, side by side and in their own order.
 
-Each lane (each 1-D index of the problem) has `slots` runs. Run `r` is the positions from `offsets[r]` up to
+Each fiber (each 1-D index of the problem) has `slots` runs. Run `r` is the positions from `offsets[r]` up to
 `offsets[r + 1]`, and position `p` is the entry `order[p]`.
 
 - Dense runs: slot `k` is output `k`, and one more slot holds the dropped entries.
@@ -29,7 +29,7 @@ class SortedKeys(NamedTuple):
 class Runs(NamedTuple):
     offsets: Buffer
     order: Buffer | None  # None if the entries are in order
-    lanes: Any
+    fibers: Any
     slots: int
     entries: int
     size: int
@@ -69,11 +69,11 @@ def find_offsets(runs, keys, BLOCK: tl.constexpr):
         mask = run <= runs.known
         # Each offset is where the run before it ends.
         follows = mask & (run > 0)
-        lane = tl.where(follows, run - 1, 0) // tl.maximum(runs.slots, 1)
-        limit = run - 1 - lane * runs.slots
+        fiber = tl.where(follows, run - 1, 0) // tl.maximum(runs.slots, 1)
+        limit = run - 1 - fiber * runs.slots
         if runs.sparse:
             limit = read_sorted(keys, run - 1, follows)
-        end = first_above(keys, lane * runs.entries, runs.entries, limit, follows)
+        end = first_above(keys, fiber * runs.entries, runs.entries, limit, follows)
         tl.store(runs.offsets + run, tl.where(follows, end, 0), mask)
         unit += tl.num_programs(0)
 
@@ -101,12 +101,12 @@ def _read_small_key(indices, gather, runs, b, j, c):
 
 @kernel
 def rank_entries(indices, gather, runs, own_width, check, PAIRS: tl.constexpr):
-    per_lane = tiles(tl.maximum(runs.entries, runs.slots), PAIRS.mine)
+    per_fiber = tiles(tl.maximum(runs.entries, runs.slots), PAIRS.mine)
     unit = first_unit()
-    while unit < per_lane * runs.lanes:
-        lane = unit // per_lane
-        b, c = lane // own_width, lane % own_width
-        mine = (unit % per_lane * PAIRS.mine).to(tl.int32) + tl.arange(0, PAIRS.mine)[:, None]
+    while unit < per_fiber * runs.fibers:
+        fiber = unit // per_fiber
+        b, c = fiber // own_width, fiber % own_width
+        mine = (unit % per_fiber * PAIRS.mine).to(tl.int32) + tl.arange(0, PAIRS.mine)[:, None]
         key, bad = _read_small_key(indices, gather, runs, b, mine, c)
         report(check, bad)
         limit = key if runs.sparse else mine
@@ -120,10 +120,10 @@ def rank_entries(indices, gather, runs, own_width, check, PAIRS: tl.constexpr):
             counts += (other <= limit).to(tl.int32) << 16
             start += PAIRS.others
         total = tl.sum(counts, 1, keep_dims=True)
-        position, end = lane * runs.entries + (total & 0xFFFF), lane * runs.entries + (total >> 16)
+        position, end = fiber * runs.entries + (total & 0xFFFF), fiber * runs.entries + (total >> 16)
         tl.store(runs.order + position, mine, mine < runs.entries)
         if not runs.sparse:
-            tl.store(runs.offsets + lane * runs.slots + mine + 1, end, mine < runs.slots)
+            tl.store(runs.offsets + fiber * runs.slots + mine + 1, end, mine < runs.slots)
         else:
             tl.store(runs.keys.data + position, key, mine < runs.entries)
             tl.store(runs.offsets + position + 1, end, mine < runs.entries)

@@ -8,8 +8,8 @@ import triton.language as tl
 
 from keyfold.backends.triton.kernels.index import Source, read_index, read_key, read_states, report
 from keyfold.backends.triton.kernels.jit import device_function, kernel
-from keyfold.backends.triton.kernels.reducers import Rule, finish
-from keyfold.backends.triton.kernels.table_encoding import Tally, read_state, write_peaks, write_sums
+from keyfold.backends.triton.kernels.reducers import Reducer, finish
+from keyfold.backends.triton.kernels.table_encoding import Encoding, read_state, write_peaks, write_sums
 from keyfold.backends.triton.kernels.table_memory import flush, start
 from keyfold.backends.triton.kernels.views import (
     Block,
@@ -36,8 +36,8 @@ class Entries(NamedTuple):
 class Sweep:
     """One pass over the entries."""
 
-    rule: Rule
-    tally: Tally
+    reducer: Reducer
+    encoding: Encoding
     peaks: bool
     sums: bool
     block: Block
@@ -58,18 +58,18 @@ def _read_keys(entries, b, j, c, rows):
 
 
 @device_function
-def _tally_tile(table, entries, b, j, c, rows, cell, kept, SWEEP: tl.constexpr):
-    RULE: tl.constexpr = SWEEP.rule
-    TALLY: tl.constexpr = SWEEP.tally
+def _add_tile(table, entries, b, j, c, rows, cell, kept, SWEEP: tl.constexpr):
+    REDUCER: tl.constexpr = SWEEP.reducer
+    ENCODING: tl.constexpr = SWEEP.encoding
     cell = cell.to(tl.int32 if table.narrow else tl.int64)
     copy = tl.arange(0, j.shape[1])[None, :, None] // SWEEP.vector  # the thread, as loads are laid out
     # Terms are loaded whatever their key is, so that they need not wait for it.
-    state = read_states(entries.source, b, j, c, rows, c < entries.extents.width, RULE)
+    state = read_states(entries.source, b, j, c, rows, c < entries.extents.width, REDUCER)
     live = kept & (state[-1] != 0)
     if SWEEP.peaks:
-        write_peaks(table, cell, copy, state, live, RULE, TALLY)
+        write_peaks(table, cell, copy, state, live, REDUCER, ENCODING)
     if SWEEP.sums:
-        write_sums(table, cell, copy, state, live, TALLY)
+        write_sums(table, cell, copy, state, live, ENCODING)
 
 
 @device_function
@@ -100,16 +100,16 @@ def _sweep_tiles(table, entries, begin, stop, WHOLE: tl.constexpr, SWEEP: tl.con
         seen = _extent(entries.indices[0], b, j, rows) if SWEEP.measures else bad.to(tl.uint32)
         # A thread keeps one word for each of its loads. Merging those here would take a barrier.
         found = tl.maximum(found, tl.max(tl.reshape(seen, (LOADS, VECTOR)), 1))
-        _tally_tile(table, entries, b, j, c, rows, b * entries.size * step + c + key * step, kept, SWEEP)
+        _add_tile(table, entries, b, j, c, rows, b * entries.size * step + c + key * step, kept, SWEEP)
         unit += tl.num_programs(0)
     return tl.max(found)
 
 
 @kernel
-def tally_entries(table, common, entries, check, extent, SWEEP: tl.constexpr):
+def fill_table(table, common, entries, check, extent, SWEEP: tl.constexpr):
     """Sweep into `table`, which is either `common` or the program's own."""
     if SWEEP.words:
-        if SWEEP.tally.peaks:
+        if SWEEP.encoding.peaks:
             start(table.peaks, common.peaks, not SWEEP.peaks, SWEEP.words)
         if SWEEP.sums:
             start(table.sums, common.sums, False, SWEEP.words)
@@ -133,19 +133,19 @@ def tally_entries(table, common, entries, check, extent, SWEEP: tl.constexpr):
 
 @kernel
 def finish_cells(
-    target, table, source, extents, RULE: tl.constexpr, TALLY: tl.constexpr, BLOCK: tl.constexpr
+    target, table, source, extents, REDUCER: tl.constexpr, ENCODING: tl.constexpr, BLOCK: tl.constexpr
 ):
     unit = first_unit()
     while unit < count_units(extents, BLOCK):
         b, row, c, rows, columns = locate(unit, extents, BLOCK)
         cell = (b * extents.entries + row) * extents.width + c
-        state = read_state(table, cell, source, b, c, rows & columns, RULE, TALLY)
-        finish(target, b, row, c, state, None, rows & columns, RULE)
+        state = read_state(table, cell, source, b, c, rows & columns, REDUCER, ENCODING)
+        finish(target, b, row, c, state, None, rows & columns, REDUCER)
         unit += tl.num_programs(0)
 
 
 @device_function
-def _sweep_lanes(table, entries, b, c, origin, SWEEP: tl.constexpr):
+def _sweep_fibers(table, entries, b, c, origin, SWEEP: tl.constexpr):
     BLOCK: tl.constexpr = SWEEP.block
     faults = tl.full((BLOCK.batches, BLOCK.entries, BLOCK.columns), 0, tl.int1)
     done = entries.size * 0
@@ -153,7 +153,7 @@ def _sweep_lanes(table, entries, b, c, origin, SWEEP: tl.constexpr):
         j = done + tl.arange(0, BLOCK.entries)[None, :, None]
         rows = (b < entries.extents.batch) & (j < entries.extents.entries)
         key, kept, bad = _read_keys(entries, b, j, c, rows)
-        _tally_tile(table, entries, b, j, c, rows, origin + key * BLOCK.columns, kept, SWEEP)
+        _add_tile(table, entries, b, j, c, rows, origin + key * BLOCK.columns, kept, SWEEP)
         faults |= bad
         done += BLOCK.entries
     tl.debug_barrier()
@@ -161,28 +161,30 @@ def _sweep_lanes(table, entries, b, c, origin, SWEEP: tl.constexpr):
 
 
 @kernel
-def tally_lanes(target, table, entries, check, FIRST: tl.constexpr, SECOND: tl.constexpr):
-    RULE: tl.constexpr = FIRST.rule
-    TALLY: tl.constexpr = FIRST.tally
+def fill_own_tables(target, table, entries, check, FIRST: tl.constexpr, SECOND: tl.constexpr):
+    REDUCER: tl.constexpr = FIRST.reducer
+    ENCODING: tl.constexpr = FIRST.encoding
     BLOCK: tl.constexpr = FIRST.block
     unit = first_unit()
     while unit < units_across(entries.extents, BLOCK):
         b, _, c, _, columns = locate(unit, entries.extents, BLOCK)
         origin = b % BLOCK.batches * entries.size * BLOCK.columns + c % BLOCK.columns
-        if TALLY.peaks:
+        if ENCODING.peaks:
             start(table.peaks, None, False, FIRST.words)
-        if TALLY.planes:
+        if ENCODING.planes:
             start(table.sums, None, False, FIRST.words)
         tl.debug_barrier()
-        report(check, _sweep_lanes(table, entries, b, c, origin, FIRST))
+        report(check, _sweep_fibers(table, entries, b, c, origin, FIRST))
         if SECOND is not None:
-            _sweep_lanes(table, entries, b, c, origin, SECOND)
+            _sweep_fibers(table, entries, b, c, origin, SECOND)
         done = entries.size * 0
         while done < entries.size:
             row = done + tl.arange(0, BLOCK.entries)[None, :, None]
             mask = (b < entries.extents.batch) & (row < entries.size) & columns
-            state = read_state(table, origin + row * BLOCK.columns, entries.source, b, c, mask, RULE, TALLY)
-            finish(target, b, row, c, state, None, mask, RULE)
+            state = read_state(
+                table, origin + row * BLOCK.columns, entries.source, b, c, mask, REDUCER, ENCODING
+            )
+            finish(target, b, row, c, state, None, mask, REDUCER)
             done += BLOCK.entries
         tl.debug_barrier()  # the table is cleared next
         unit += tl.num_programs(0)

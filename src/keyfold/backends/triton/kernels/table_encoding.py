@@ -33,8 +33,8 @@ WINDOWS = tl.constexpr(22)  # and one more plane counts infinities
 
 
 @dataclass(frozen=True)
-class Tally:
-    encoding: str
+class Encoding:
+    name: str
     peak: DType | None
     word: DType
     planes: int
@@ -86,27 +86,27 @@ def _power_of_two(exponent):
 
 
 @device_function
-def write_peaks(table, cell, copy, state, live, RULE: tl.constexpr, TALLY: tl.constexpr):
-    if TALLY.encoding == "scaled":
+def write_peaks(table, cell, copy, state, live, REDUCER: tl.constexpr, ENCODING: tl.constexpr):
+    if ENCODING.name == "scaled":
         peak, _, _ = _split_float(state[0])
-    elif TALLY.encoding == "last":
+    elif ENCODING.name == "last":
         peak = state[0] + 1
     else:
-        peak = state[0] ^ RULE.neutral[0]
+        peak = state[0] ^ REDUCER.neutral[0]
     update(table.peaks, cell, copy, peak, live, False)
 
 
 @device_function
-def write_sums(table, cell, copy, state, live, TALLY: tl.constexpr):
+def write_sums(table, cell, copy, state, live, ENCODING: tl.constexpr):
     plane = table.cells.to(cell.dtype)
     x = state[0]
-    if TALLY.encoding == "windows":
+    if ENCODING.name == "windows":
         field, mantissa, code = _split_float(x)
         mantissa <<= (field - 1) % _WINDOW
         window = tl.where(code != 0, WINDOWS, (field - 1) // _WINDOW)
         value = tl.where(code != 0, code, tl.where(x < 0, -mantissa, mantissa))
         update(table.sums, window * plane + cell, copy, value, live & (x != 0), True)
-    elif TALLY.encoding == "scaled":
+    elif ENCODING.name == "scaled":
         field, mantissa, code = _split_float(x)
         peak = read(table.peaks, own_copy(table.peaks, cell, copy), live).to(tl.int32)
         bits = table.bits.to(tl.int32)
@@ -115,17 +115,17 @@ def write_sums(table, cell, copy, state, live, TALLY: tl.constexpr):
         shift = 62 - bits + tl.maximum(peak - field, 0)
         high = mantissa >> tl.minimum(shift, 63)
         update(table.sums, cell, copy, tl.where(x < 0, -high, high) + code, live, True)
-        if TALLY.planes - TALLY.hits == 2:
+        if ENCODING.planes - ENCODING.hits == 2:
             rest = mantissa - (high << tl.minimum(shift, 63))
             low = (rest << tl.maximum(bits - shift, 0)) >> tl.minimum(tl.maximum(shift - bits, 0), 63)
             update(table.sums, plane + cell, copy, tl.where(x < 0, -low, low), live & (low != 0), True)
-    elif TALLY.encoding == "ones":
+    elif ENCODING.name == "ones":
         update(table.sums, cell, copy, tl.full(live.shape, 1, tl.int32), live, True)
-    elif TALLY.encoding == "whole":
+    elif ENCODING.name == "whole":
         for part in tl.static_range(len(state) - 1):
             update(table.sums, part * plane + cell, copy, state[part], live, True)
-    if TALLY.hits:
-        update(table.sums, (TALLY.planes - 1) * plane + cell, copy, state[-1], live, True)
+    if ENCODING.hits:
+        update(table.sums, (ENCODING.planes - 1) * plane + cell, copy, state[-1], live, True)
 
 
 @device_function
@@ -140,10 +140,10 @@ def _read_windows(table, cell, mask):
 
 
 @device_function
-def _read_scaled(table, cell, peak, mask, TYPE: tl.constexpr, TALLY: tl.constexpr):
+def _read_scaled(table, cell, peak, mask, TYPE: tl.constexpr, ENCODING: tl.constexpr):
     high = read(table.sums, cell, mask)
     rest = (high & 0x7FF).to(tl.float64)  # set apart, so that the other bits convert exactly
-    if TALLY.planes - TALLY.hits == 2:
+    if ENCODING.planes - ENCODING.hits == 2:
         rest += read(table.sums, table.cells + cell, mask).to(tl.float64) * _power_of_two(-table.bits)
     exponent = peak.to(tl.int64) + (1 - TYPE.exponent_bias) - table.bits
     half = exponent >> 1  # the whole power may be out of range
@@ -152,27 +152,27 @@ def _read_scaled(table, cell, peak, mask, TYPE: tl.constexpr, TALLY: tl.constexp
 
 
 @device_function
-def read_state(table, cell, source, b, c, mask, RULE: tl.constexpr, TALLY: tl.constexpr):
+def read_state(table, cell, source, b, c, mask, REDUCER: tl.constexpr, ENCODING: tl.constexpr):
     """The state of cells. Its count is only 0 or 1 where the reduction needs no more."""
-    if TALLY.peaks:
+    if ENCODING.peaks:
         peak = read(table.peaks, cell, mask)
         touched = peak != 0
-    if TALLY.encoding == "last":
-        state = read_states(source, b, peak.to(tl.int64) - 1, c, touched, mask, RULE)
+    if ENCODING.name == "last":
+        state = read_states(source, b, peak.to(tl.int64) - 1, c, touched, mask, REDUCER)
     else:
-        if TALLY.encoding == "greatest":
-            state = (peak.to(RULE.types[0]) ^ RULE.neutral[0],)
-        elif TALLY.encoding == "scaled":
-            state = (_read_scaled(table, cell, peak, mask, RULE.types[0], TALLY),)
-        elif TALLY.encoding == "windows":
+        if ENCODING.name == "greatest":
+            state = (peak.to(REDUCER.types[0]) ^ REDUCER.neutral[0],)
+        elif ENCODING.name == "scaled":
+            state = (_read_scaled(table, cell, peak, mask, REDUCER.types[0], ENCODING),)
+        elif ENCODING.name == "windows":
             state = (_read_windows(table, cell, mask),)
         else:
             state = ()
-            for part in tl.static_range(len(RULE.types) - 1):
-                state += (read(table.sums, part * table.cells + cell, mask).to(RULE.types[part]),)
-        if TALLY.hits:
-            terms = read(table.sums, table.cells * (TALLY.planes - 1) + cell, mask)
-        elif TALLY.peaks:
+            for part in tl.static_range(len(REDUCER.types) - 1):
+                state += (read(table.sums, part * table.cells + cell, mask).to(REDUCER.types[part]),)
+        if ENCODING.hits:
+            terms = read(table.sums, table.cells * (ENCODING.planes - 1) + cell, mask)
+        elif ENCODING.peaks:
             terms = touched
         else:
             terms = ~(state[0] == 0)

@@ -43,7 +43,7 @@ def take_rows(out, src, indices, check, extents, BY_ELEMENT: tl.constexpr, BLOCK
 
 
 @kernel
-def dot_rows(target, source, indices, shape, check, RULE: tl.constexpr, TILE: tl.constexpr):
+def dot_rows(target, source, indices, shape, check, REDUCER: tl.constexpr, TILE: tl.constexpr):
     depths = tl.arange(0, TILE.terms)[None, None, :]
     unit = first_unit()
     while unit < tiles(shape.pairs, TILE.runs):
@@ -55,21 +55,21 @@ def dot_rows(target, source, indices, shape, check, RULE: tl.constexpr, TILE: tl
         if source.gather is not None:
             right, inside, ignored = read_index(source.gather, head, j, j * 0, mask)
             kept &= inside & ~ignored
-        total = neutral(mask, RULE)
+        total = neutral(mask, REDUCER)
         step = unit * 0
         while step < tiles(shape.depth, TILE.terms):
             # Each stretch of steps is summed on its own, so that float32 stays accurate for long rows.
             stop = tl.minimum(step + 64, tiles(shape.depth, TILE.terms))
-            state = neutral(mask & (depths >= 0), RULE)
+            state = neutral(mask & (depths >= 0), REDUCER)
             while step < stop:
                 d = step * TILE.terms + depths
                 live = kept & (d < shape.depth)
-                x = as_term(load(source.src, head, left.to(tl.int64), d, live), RULE)
-                y = as_term(load(source.weights, head, right.to(tl.int64), d, live), RULE)
-                state = merge(state, lift(multiply(x, y), d, live, RULE), RULE)
+                x = as_term(load(source.src, head, left.to(tl.int64), d, live), REDUCER)
+                y = as_term(load(source.weights, head, right.to(tl.int64), d, live), REDUCER)
+                state = merge(state, lift(multiply(x, y), d, live, REDUCER), REDUCER)
                 step += 1
-            total = merge(total, _sum_last_axis(state, TILE.halvings), RULE)
-        finish(target, head, j, j * 0, total, kept.to(tl.int64), mask, RULE)
+            total = merge(total, _sum_last_axis(state, TILE.halvings), REDUCER)
+        finish(target, head, j, j * 0, total, kept.to(tl.int64), mask, REDUCER)
         unit += tl.num_programs(0)
 
 

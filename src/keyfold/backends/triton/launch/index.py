@@ -5,7 +5,6 @@ from typing import Any
 import triton.language as tl
 
 from keyfold.backends.triton.chip import Chip
-from keyfold.backends.triton.job import IndexSpec, Job
 from keyfold.backends.triton.kernels.index import (
     Check,
     IndexView,
@@ -16,6 +15,7 @@ from keyfold.backends.triton.kernels.index import (
 )
 from keyfold.backends.triton.launch.views import cover, view
 from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot
+from keyfold.backends.triton.spec import IndexSpec, Spec
 from keyfold.core.dtypes import INT32, INT64
 
 UNCHECKED = Check(None, False)
@@ -30,38 +30,38 @@ def index_view(slot: int, index: IndexSpec, batch: int = 0, width: int = 0) -> I
     return IndexView(values, rules.size, ignore, rules.ignore is not None, wrap, rules.strict, narrow)
 
 
-def indices_for(job: Job) -> tuple[Any, ...]:
+def indices_for(spec: Spec) -> tuple[Any, ...]:
     """An `IndexView` for each axis of the key, and then their number."""
-    axes = [index_view(Slot.INDEX + n, index, job.batch, job.width) for n, index in enumerate(job.indices)]
+    axes = [index_view(Slot.INDEX + n, index, spec.batch, spec.width) for n, index in enumerate(spec.indices)]
     return (*axes, tl.constexpr(len(axes)))
 
 
-def source_for(job: Job) -> Source:
+def source_for(spec: Spec) -> Source:
     return Source(
-        job.src and view(Slot.SRC, job.src, job.batch, job.width),
-        job.weights and view(Slot.WEIGHTS, job.weights, job.batch, job.width),
-        job.gather and index_view(Slot.GATHER, job.gather),
-        job.weights is not None and not job.weights.column,
+        spec.src and view(Slot.SRC, spec.src, spec.batch, spec.width),
+        spec.weights and view(Slot.WEIGHTS, spec.weights, spec.batch, spec.width),
+        spec.gather and index_view(Slot.GATHER, spec.gather),
+        spec.weights is not None and not spec.weights.column,
     )
 
 
-def check_for(job: Job) -> Check:
+def check_for(spec: Spec) -> Check:
     """The check of the indices and `gather`."""
-    strict = any(index and index.rules.strict for index in (*job.indices, job.gather))
-    return alarm(job.waits) if strict else UNCHECKED
+    strict = any(index and index.rules.strict for index in (*spec.indices, spec.gather))
+    return alarm(spec.waits) if strict else UNCHECKED
 
 
 def alarm(waits: bool) -> Check:
     return Check(Buffer(Slot.FLAG, INT32), False) if waits else Check(None, True)
 
 
-def record_keys(recipe: Recipe, chip: Chip, job: Job, check: Check, out: KeyStore | None = None) -> None:
+def record_keys(recipe: Recipe, chip: Chip, spec: Spec, check: Check, out: KeyStore | None = None) -> None:
     """One pass over the indices, which checks them, writes their joint keys, or does both."""
     if out is None and check == UNCHECKED:
         return
-    extents, block, units = cover(chip, job.own_batch, job.entries, job.own_width)
-    ascends = job.ascends and not job.drops
-    args = indices_for(job), source_for(job).gather, out, check, extents, ascends, block
+    extents, block, units = cover(chip, spec.own_batch, spec.entries, spec.own_width)
+    ascends = spec.ascends and not spec.drops
+    args = indices_for(spec), source_for(spec).gather, out, check, extents, ascends, block
     recipe.launch(read_keys, units, *args, check=check)
 
 

@@ -1,22 +1,31 @@
 """Launches the reduction of a few entries, which compares them all."""
 
 from keyfold.backends.triton.chip import Chip
-from keyfold.backends.triton.job import Job
-from keyfold.backends.triton.kernels.pairwise import fold_direct
-from keyfold.backends.triton.kernels.reducers import Rule
+from keyfold.backends.triton.kernels.pairwise import reduce_pairwise
+from keyfold.backends.triton.kernels.reducers import Reducer
 from keyfold.backends.triton.launch.index import UNCHECKED, check_for, indices_for, record_keys, source_for
 from keyfold.backends.triton.launch.reducers import target_for
-from keyfold.backends.triton.launch.segmented import lanes_for, record_start, tile_count, tile_for
+from keyfold.backends.triton.launch.segmented import fibers_for, record_start, tile_count, tile_for
 from keyfold.backends.triton.runtime.recipe import Recipe
+from keyfold.backends.triton.spec import Spec
 
 
-def record_direct(recipe: Recipe, chip: Chip, job: Job, rule: Rule) -> None:
-    check = check_for(job)
-    if job.in_place and job.waits:
-        record_keys(recipe, chip, job, check)
+def record_pairwise(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer) -> None:
+    check = check_for(spec)
+    if spec.in_place and spec.waits:
+        record_keys(recipe, chip, spec, check)
         check = UNCHECKED
-    record_start(recipe, job)
-    visits = job.lanes * job.entries
-    tile = tile_for(job, chip, rule, visits, min(chip.terms, 16))
-    args = target_for(job, False), source_for(job), indices_for(job), lanes_for(job), job.entries, visits
-    recipe.launch(fold_direct, tile_count(job, tile, visits), *args, check, rule, tile, warps=1, check=check)
+    record_start(recipe, spec)
+    visits = spec.fibers * spec.entries
+    tile = tile_for(spec, chip, reducer, visits, min(chip.terms, 16))
+    args = (
+        target_for(spec, False),
+        source_for(spec),
+        indices_for(spec),
+        fibers_for(spec),
+        spec.entries,
+        visits,
+    )
+    recipe.launch(
+        reduce_pairwise, tile_count(spec, tile, visits), *args, check, reducer, tile, warps=1, check=check
+    )

@@ -5,14 +5,14 @@ import struct
 from typing import Any
 
 from keyfold.backends.triton.chip import Chip
-from keyfold.backends.triton.job import Job
 from keyfold.backends.triton.kernels.jit import element_type
 from keyfold.backends.triton.kernels.reducers import (
-    Rule,
+    Reducer,
     Target,
 )
 from keyfold.backends.triton.launch.views import view
 from keyfold.backends.triton.runtime.recipe import Buffer, Slot
+from keyfold.backends.triton.spec import Spec
 from keyfold.core.dtypes import COMPLEX64, FLOAT32, FLOAT64, INT32, INT64, DType
 from keyfold.core.reductions import on_type, term_type
 
@@ -20,32 +20,32 @@ _KINDS = {"mean": "sum", "amin": "greatest", "amax": "greatest", "replace": "las
 _LAST_POSITION = (1 << 63) - 1
 
 
-def rule_for(job: Job, chip: Chip, counts: bool = False) -> Rule:
+def reducer_for(spec: Spec, chip: Chip, counts: bool = False) -> Reducer:
     """With `counts`, states hold their number of terms whether or not any can be left out."""
-    result = job.out.dtype
-    given = [operand.dtype for operand in (job.src, job.weights) if operand]
-    reduce = on_type(job.reduce, result)
-    term = term_type(reduce, result, *given) if job.src else COMPLEX64 if result.kind == "c" else INT64
+    result = spec.out.dtype
+    given = [operand.dtype for operand in (spec.src, spec.weights) if operand]
+    reduce = on_type(spec.reduce, result)
+    term = term_type(reduce, result, *given) if spec.src else COMPLEX64 if result.kind == "c" else INT64
     if not chip.has_float64:
         refuse_float64(chip, result, *given)
         term = term if term.real is not FLOAT64 else COMPLEX64 if term.kind == "c" else FLOAT32
     kind = "halves" if reduce == "mean" and not term.inexact else _KINDS.get(reduce, reduce)
-    if term.inexact and term.itemsize == 2 and (kind != "last" or job.omit_nan):
+    if term.inexact and term.itemsize == 2 and (kind != "last" or spec.omit_nan):
         term = FLOAT32
-    omit_nan = job.omit_nan and term.inexact
-    counts = counts or omit_nan or (job.gather is not None and job.gather.rules.drops)
-    state = _neutral_state(kind, term, job.return_arg, chip) + [(INT64, 0)] * counts
+    omit_nan = spec.omit_nan and term.inexact
+    counts = counts or omit_nan or (spec.gather is not None and spec.gather.rules.drops)
+    state = _neutral_state(kind, term, spec.return_arg, chip) + [(INT64, 0)] * counts
     dtypes = tuple(dtype for dtype, _ in state)
-    return Rule(
+    return Reducer(
         kind,
         element_type(term),
         term.kind == "c",
         reduce == "amin",
         reduce == "mean",
-        job.return_arg,
+        spec.return_arg,
         counts,
         omit_nan,
-        job.include_self and kind != "last",
+        spec.include_self and kind != "last",
         dtypes,
         tuple(map(element_type, dtypes)),
         tuple(_bits(*part) for part in state),
@@ -82,12 +82,12 @@ def _bits(dtype: DType, value: Any) -> int:
     return int.from_bytes(struct.pack("<f" if dtype is FLOAT32 else "<d", value), "little", signed=True)
 
 
-def target_for(job: Job, writes_all: bool) -> Target:
-    reads_base = job.base is not None and (writes_all or job.include_self)
+def target_for(spec: Spec, writes_all: bool) -> Target:
+    reads_base = spec.base is not None and (writes_all or spec.include_self)
     return Target(
-        view(Slot.OUT, job.out, job.batch, job.width),
-        view(Slot.BASE, job.base, job.batch, job.width) if job.base and reads_base else None,
-        Buffer(Slot.ARG, INT64) if job.return_arg else None,
-        job.fill if writes_all and job.base is None else None,
+        view(Slot.OUT, spec.out, spec.batch, spec.width),
+        view(Slot.BASE, spec.base, spec.batch, spec.width) if spec.base and reads_base else None,
+        Buffer(Slot.ARG, INT64) if spec.return_arg else None,
+        spec.fill if writes_all and spec.base is None else None,
         writes_all,
     )

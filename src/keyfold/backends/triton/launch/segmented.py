@@ -4,13 +4,12 @@ import torch
 
 from keyfold.arrays import tensors
 from keyfold.backends.triton.chip import Chip
-from keyfold.backends.triton.job import Job
-from keyfold.backends.triton.kernels.reducers import Rule
+from keyfold.backends.triton.kernels.reducers import Reducer
 from keyfold.backends.triton.kernels.segmented import (
-    Lanes,
+    Fibers,
     Tile,
-    fold_pieces,
-    fold_runs,
+    reduce_pieces,
+    reduce_runs,
 )
 from keyfold.backends.triton.kernels.sort import Runs
 from keyfold.backends.triton.launch.index import source_for
@@ -18,42 +17,45 @@ from keyfold.backends.triton.launch.reducers import target_for
 from keyfold.backends.triton.launch.sort import is_sparse
 from keyfold.backends.triton.launch.views import ceil_div, power_of_two
 from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot, count, extent
+from keyfold.backends.triton.spec import Spec
 from keyfold.core.dtypes import BY_NAME
 
 
-def lanes_for(job: Job) -> Lanes:
-    return Lanes(count(job.batch // job.own_batch), extent(job.width // job.own_width), count(job.own_width))
+def fibers_for(spec: Spec) -> Fibers:
+    return Fibers(
+        count(spec.batch // spec.own_batch), extent(spec.width // spec.own_width), count(spec.own_width)
+    )
 
 
-def tile_for(job: Job, chip: Chip, rule: Rule, runs: int, most_terms: int) -> Tile:
+def tile_for(spec: Spec, chip: Chip, reducer: Reducer, runs: int, most_terms: int) -> Tile:
     """One warp's tile. A thread has one load of each term in flight, as wide as the row allows."""
-    width = job.width // job.own_width
+    width = spec.width // spec.own_width
     vector = 1
-    if job.src and job.src.column == job.src.dtype.itemsize:
-        by_column = rule.dtypes[:-1] if rule.counts and not rule.omit_nan else rule.dtypes
+    if spec.src and spec.src.column == spec.src.dtype.itemsize:
+        by_column = reducer.dtypes[:-1] if reducer.counts and not reducer.omit_nan else reducer.dtypes
         state_bytes = power_of_two(sum(dtype.itemsize for dtype in by_column))
         # The states of all unrolled terms must fit in registers.
-        vector = max(min(chip.load_bytes // job.src.column, 2 * chip.load_bytes // state_bytes), 1)
+        vector = max(min(chip.load_bytes // spec.src.column, 2 * chip.load_bytes // state_bytes), 1)
     room = chip.threads * (vector if width > chip.threads else min(vector, width & -width))
     columns = min(power_of_two(width), room)
     rows = min(room // columns, power_of_two(runs)) if chip.fits_tiles else room // columns
-    terms = min(chip.terms, most_terms, power_of_two(job.entries) if chip.fits_tiles else most_terms)
+    terms = min(chip.terms, most_terms, power_of_two(spec.entries) if chip.fits_tiles else most_terms)
     return Tile(rows, columns, terms, min(chip.unroll, most_terms // terms), chip.piece.bit_length() - 1)
 
 
-def tile_count(job: Job, tile: Tile, runs: int) -> int:
-    across = job.batch // job.own_batch * ceil_div(job.width // job.own_width, tile.columns)
+def tile_count(spec: Spec, tile: Tile, runs: int) -> int:
+    across = spec.batch // spec.own_batch * ceil_div(spec.width // spec.own_width, tile.columns)
     return ceil_div(runs, tile.runs) * across
 
 
-def record_start(recipe: Recipe, job: Job) -> None:
+def record_start(recipe: Recipe, spec: Spec) -> None:
     """Give a new array its old values or its fill, before a kernel that writes only what is touched."""
-    if job.in_place:
+    if spec.in_place:
         recipe.await_check()
-    elif job.base:
-        recipe.call(torch.Tensor.copy_, Buffer(Slot.OUT, job.out.dtype), Buffer(Slot.BASE, job.out.dtype))
+    elif spec.base:
+        recipe.call(torch.Tensor.copy_, Buffer(Slot.OUT, spec.out.dtype), Buffer(Slot.BASE, spec.out.dtype))
     else:
-        recipe.call(fill_bits, Buffer(Slot.OUT, job.out.dtype), *job.fill)
+        recipe.call(fill_bits, Buffer(Slot.OUT, spec.out.dtype), *spec.fill)
 
 
 def fill_bits(out: torch.Tensor, real: int, imaginary: int) -> None:
@@ -62,36 +64,36 @@ def fill_bits(out: torch.Tensor, real: int, imaginary: int) -> None:
         part.view(tensors.NATIVE[BY_NAME[f"int{8 * part.itemsize}"]]).fill_(bits)
 
 
-def record_fold(recipe: Recipe, chip: Chip, job: Job, rule: Rule, runs: Runs) -> None:
-    searches = job.groups is not None and is_sparse(job)
-    units = job.entries if searches else job.lanes * runs.slots
-    source, lanes = source_for(job), lanes_for(job)
-    only_last = rule.kind == "last" and not rule.counts
+def record_segmented(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, runs: Runs) -> None:
+    searches = spec.groups is not None and is_sparse(spec)
+    units = spec.entries if searches else spec.fibers * runs.slots
+    source, fibers = source_for(spec), fibers_for(spec)
+    only_last = reducer.kind == "last" and not reducer.counts
     levels: list[int] = []
-    while not only_last and chip.piece ** (len(levels) + 1) <= job.entries:
-        levels.append(job.lanes * job.entries // chip.piece ** (len(levels) + 1))
+    while not only_last and chip.piece ** (len(levels) + 1) <= spec.entries:
+        levels.append(spec.fibers * spec.entries // chip.piece ** (len(levels) + 1))
     # Kept even when empty, so that short and long indices share their compiled kernels.
-    length = sum(levels) * (job.batch * job.width // job.lanes)
-    pieces = None if only_last else tuple(recipe.scratch(dtype, length) for dtype in rule.dtypes)
+    length = sum(levels) * (spec.batch * spec.width // spec.fibers)
+    pieces = None if only_last else tuple(recipe.scratch(dtype, length) for dtype in reducer.dtypes)
     for level, slots in enumerate(levels):
-        tile = tile_for(job, chip, rule, slots, chip.piece)
-        args = source, runs, lanes, pieces, level + 1, sum(levels[:level]), level == 0, rule, tile
-        recipe.launch(fold_pieces, tile_count(job, tile, slots), *args, warps=1)
-    writes_all = not (job.in_place or searches or runs.sparse)
+        tile = tile_for(spec, chip, reducer, slots, chip.piece)
+        args = source, runs, fibers, pieces, level + 1, sum(levels[:level]), level == 0, reducer, tile
+        recipe.launch(reduce_pieces, tile_count(spec, tile, slots), *args, warps=1)
+    writes_all = not (spec.in_place or searches or runs.sparse)
     if not writes_all:
-        record_start(recipe, job)
-    tile = tile_for(job, chip, rule, units, 1 if only_last else chip.piece)
-    target = target_for(job, writes_all)
+        record_start(recipe, spec)
+    tile = tile_for(spec, chip, reducer, units, 1 if only_last else chip.piece)
+    target = target_for(spec, writes_all)
     recipe.launch(
-        fold_runs,
-        tile_count(job, tile, units),
+        reduce_runs,
+        tile_count(spec, tile, units),
         target,
         source,
         runs,
-        lanes,
+        fibers,
         pieces,
         searches,
-        rule,
+        reducer,
         tile,
         warps=1,
     )

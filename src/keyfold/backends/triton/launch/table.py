@@ -1,8 +1,8 @@
-"""The strategies that need no sort: terms go into a table of integers, as `tally` encodes them.
+"""The strategies that need no sort: terms go into a table of integers, as `encoding` encodes them.
 
 - atomic: one table in device memory.
 - private: each program of a persistent grid fills its own table, and merges it into that one at the end.
-- owned: a program takes whole lanes, and clears, fills and reads back their table in a single launch.
+- owned: a program takes whole fibers, and clears, fills and reads back their table in a single launch.
 
 A program's own table is in shared memory where `nvidia.shared` serves, and otherwise in the workspace.
 """
@@ -13,14 +13,13 @@ import torch
 import triton.language as tl
 
 from keyfold.backends.triton.chip import Chip
-from keyfold.backends.triton.job import Job, dense
 from keyfold.backends.triton.kernels.jit import element_type
-from keyfold.backends.triton.kernels.reducers import Rule
-from keyfold.backends.triton.kernels.table import Entries, Sweep, finish_cells, tally_entries, tally_lanes
+from keyfold.backends.triton.kernels.reducers import Reducer
+from keyfold.backends.triton.kernels.table import Entries, Sweep, fill_own_tables, fill_table, finish_cells
 from keyfold.backends.triton.kernels.table_encoding import (
     WINDOWS,
+    Encoding,
     Table,
-    Tally,
 )
 from keyfold.backends.triton.kernels.table_memory import Words
 from keyfold.backends.triton.kernels.views import Block, Extents
@@ -29,78 +28,85 @@ from keyfold.backends.triton.launch.reducers import target_for
 from keyfold.backends.triton.launch.views import ceil_div, cover
 from keyfold.backends.triton.nvidia.shared import SPARE_BYTES
 from keyfold.backends.triton.runtime.recipe import Buffer, Constant, Recipe, Slot
+from keyfold.backends.triton.spec import Spec, dense
 from keyfold.backends.triton.tuning import COPIES_BYTES, NOMINAL_BYTES, ONE_WORD_ENTRIES, TABLE_THREADS
 from keyfold.core.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32, UINT64, DType
 
 
-def record_atomic(recipe: Recipe, chip: Chip, job: Job, rule: Rule, tally: Tally) -> None:
-    _record_common(recipe, chip, job, rule, tally, private=False)
+def record_atomic(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, encoding: Encoding) -> None:
+    _record_common(recipe, chip, spec, reducer, encoding, private=False)
 
 
-def record_private(recipe: Recipe, chip: Chip, job: Job, rule: Rule, tally: Tally) -> None:
-    _record_common(recipe, chip, job, rule, tally, private=True)
+def record_private(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, encoding: Encoding) -> None:
+    _record_common(recipe, chip, spec, reducer, encoding, private=True)
 
 
-def _record_common(recipe: Recipe, chip: Chip, job: Job, rule: Rule, tally: Tally, private: bool) -> None:
-    counts_into_out = tally.encoding == "ones" and job.out == dense(INT64, job.size)
-    common = _record_cleared(recipe, job, tally, counts_into_out)
+def _record_common(
+    recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, encoding: Encoding, private: bool
+) -> None:
+    counts_into_out = encoding.name == "ones" and spec.out == dense(INT64, spec.size)
+    common = _record_cleared(recipe, spec, encoding, counts_into_out)
     warps = _warps(chip) if private else 1
-    _, block, units = _cover(chip, job, 4 * TABLE_THREADS if private else 8 * chip.threads)
-    first = Sweep(rule, tally, tally.peaks, tally.planes > 0, block, 0, measures=job.measures)
+    _, block, units = _cover(chip, spec, 4 * TABLE_THREADS if private else 8 * chip.threads)
+    first = Sweep(reducer, encoding, encoding.peaks, encoding.planes > 0, block, 0, measures=spec.measures)
     table, resources = common, {}
     if private:
-        size = job.outputs * tally.cell_bytes
+        size = spec.outputs * encoding.cell_bytes
         copies = min(_power_below(min(COPIES_BYTES, chip.table_bytes) // size), 32)
         resident = chip.cores * (2 if 2 * size * copies < chip.table_bytes else 1)
         # A program should have about as many terms as it has words to clear and flush, or more.
-        units = min(units, resident, ceil_div(job.terms, size // 8 + 1))
-        table, shared = _own_table(recipe, chip, job, tally, job.outputs, copies, units)
+        units = min(units, resident, ceil_div(spec.terms, size // 8 + 1))
+        table, shared = _own_table(recipe, chip, spec, encoding, spec.outputs, copies, units)
         # Counts are bound by memory, which takes two programs on a core to keep busy.
-        resources = {"shared_bytes": shared, "registers": 64 if job.src is None else 0}
-        first = _with_wide_loads(chip, job, replace(first, words=_elements(chip, 2 * TABLE_THREADS)))
-    check, extent = check_for(job), Buffer(Slot.ARG, UINT32) if job.measures else None
+        resources = {"shared_bytes": shared, "registers": 64 if spec.src is None else 0}
+        first = _with_wide_loads(chip, spec, replace(first, words=_elements(chip, 2 * TABLE_THREADS)))
+    check, extent = check_for(spec), Buffer(Slot.ARG, UINT32) if spec.measures else None
     for sweep in _split(first):
-        args = table, common, _entries(chip, job), check, extent, sweep
-        recipe.launch(tally_entries, units, *args, check=check, warps=warps, **resources)
+        args = table, common, _entries(chip, spec), check, extent, sweep
+        recipe.launch(fill_table, units, *args, check=check, warps=warps, **resources)
         check = UNCHECKED
     if counts_into_out:
         return
-    if job.in_place:
+    if spec.in_place:
         recipe.await_check()
-    extents, block, units = cover(chip, job.batch, job.size, job.width, chip.block // 4)
-    target = target_for(job, not job.in_place)
-    recipe.launch(finish_cells, units, target, common, source_for(job), extents, rule, tally, block)
+    extents, block, units = cover(chip, spec.batch, spec.size, spec.width, chip.block // 4)
+    target = target_for(spec, not spec.in_place)
+    recipe.launch(finish_cells, units, target, common, source_for(spec), extents, reducer, encoding, block)
 
 
-def owned_block(chip: Chip, job: Job, tally: Tally) -> Block | None:
-    """The lanes that one program takes, if the table of even one fits."""
-    lanes = chip.table_bytes // (job.size * tally.cell_bytes)
-    if not lanes:
+def owned_block(chip: Chip, spec: Spec, encoding: Encoding) -> Block | None:
+    """The fibers that one program takes, if the table of even one fits."""
+    fibers = chip.table_bytes // (spec.size * encoding.cell_bytes)
+    if not fibers:
         return None
     if not chip.fits_tiles:  # rather more programs than idle cores
-        lanes = min(lanes, job.batch * job.width // chip.cores)
-    lanes = _power_below(lanes)
+        fibers = min(fibers, spec.batch * spec.width // chip.cores)
+    fibers = _power_below(fibers)
     room = _elements(chip, 4 * TABLE_THREADS)
-    _, block, _ = cover(chip, job.batch, max(job.entries, job.size), min(job.width, lanes, 32), room)
-    batches = min(block.batches, lanes // block.columns)
+    _, block, _ = cover(chip, spec.batch, max(spec.entries, spec.size), min(spec.width, fibers, 32), room)
+    batches = min(block.batches, fibers // block.columns)
     return Block(batches, block.entries * (1 if chip.fits_tiles else block.batches // batches), block.columns)
 
 
-def record_owned(recipe: Recipe, chip: Chip, job: Job, rule: Rule, tally: Tally) -> None:
-    check, block = check_for(job), owned_block(chip, job, tally)
+def record_owned(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, encoding: Encoding) -> None:
+    check, block = check_for(spec), owned_block(chip, spec, encoding)
     assert block is not None
-    if job.in_place and job.waits:
-        record_keys(recipe, chip, job, check)
+    if spec.in_place and spec.waits:
+        record_keys(recipe, chip, spec, check)
         recipe.await_check()
         check = UNCHECKED
-    units = ceil_div(job.batch, block.batches) * ceil_div(job.width, block.columns)
+    units = ceil_div(spec.batch, block.batches) * ceil_div(spec.width, block.columns)
     units = units if chip.has_shared else min(units, 2 * chip.cores)  # each has a table in the workspace
-    table, shared = _own_table(recipe, chip, job, tally, block.batches * job.size * block.columns, 1, units)
-    sweeps = _split(
-        Sweep(rule, tally, tally.peaks, tally.planes > 0, block, _elements(chip, 2 * TABLE_THREADS))
+    table, shared = _own_table(
+        recipe, chip, spec, encoding, block.batches * spec.size * block.columns, 1, units
     )
-    args = target_for(job, not job.in_place), table, _entries(chip, job), check, *[*sweeps, None][:2]
-    recipe.launch(tally_lanes, units, *args, warps=_warps(chip), check=check, shared_bytes=shared)
+    sweeps = _split(
+        Sweep(
+            reducer, encoding, encoding.peaks, encoding.planes > 0, block, _elements(chip, 2 * TABLE_THREADS)
+        )
+    )
+    args = target_for(spec, not spec.in_place), table, _entries(chip, spec), check, *[*sweeps, None][:2]
+    recipe.launch(fill_own_tables, units, *args, warps=_warps(chip), check=check, shared_bytes=shared)
 
 
 def _power_below(limit: int) -> int:
@@ -116,24 +122,26 @@ def _elements(chip: Chip, on_gpu: int) -> int:
     return chip.block if chip.fits_tiles else on_gpu
 
 
-def _cover(chip: Chip, job: Job, on_gpu: int) -> tuple[Extents, Block, int]:
-    return cover(chip, job.batch, job.entries, job.width, _elements(chip, on_gpu))
+def _cover(chip: Chip, spec: Spec, on_gpu: int) -> tuple[Extents, Block, int]:
+    return cover(chip, spec.batch, spec.entries, spec.width, _elements(chip, on_gpu))
 
 
-def _entries(chip: Chip, job: Job) -> Entries:
-    return Entries(source_for(job), indices_for(job), _cover(chip, job, 1)[0], job.size, job.own_width > 1)
+def _entries(chip: Chip, spec: Spec) -> Entries:
+    return Entries(
+        source_for(spec), indices_for(spec), _cover(chip, spec, 1)[0], spec.size, spec.own_width > 1
+    )
 
 
-def _with_wide_loads(chip: Chip, job: Job, sweep: Sweep) -> Sweep:
+def _with_wide_loads(chip: Chip, spec: Spec, sweep: Sweep) -> Sweep:
     """Plain counts have registers to spare, which they fill with loads in flight."""
-    operands = [index.operand for index in job.indices]
+    operands = [index.operand for index in spec.indices]
     itemsize = operands[0].dtype.itemsize
     # Any other tile might change its layout on the way, through as much shared memory as it is large.
     alike = all(each.entry == each.dtype.itemsize == itemsize for each in operands)
-    if not alike or job.width > 1 or sweep.block.batches > 1 or not (chip.has_shared or chip.fits_tiles):
+    if not alike or spec.width > 1 or sweep.block.batches > 1 or not (chip.has_shared or chip.fits_tiles):
         return sweep
-    each = 4 if job.src else max(_power_below(min(64 // itemsize, 32) // len(operands)), 4)
-    bulk = _cover(chip, job, TABLE_THREADS * each)[1]
+    each = 4 if spec.src else max(_power_below(min(64 // itemsize, 32) // len(operands)), 4)
+    bulk = _cover(chip, spec, TABLE_THREADS * each)[1]
     return replace(
         sweep, vector=min(chip.load_bytes // itemsize, each), bulk=bulk if bulk.batches == 1 else None
     )
@@ -141,20 +149,20 @@ def _with_wide_loads(chip: Chip, job: Job, sweep: Sweep) -> Sweep:
 
 def _split(sweep: Sweep) -> list[Sweep]:
     """Fixed point needs all peaks before any sum."""
-    if sweep.tally.encoding != "scaled":
+    if sweep.encoding.name != "scaled":
         return [sweep]
     return [replace(sweep, sums=False), replace(sweep, peaks=False)]
 
 
-def _table(job: Job, cells: int, peaks: Words | None, sums: Words | None, narrow: bool) -> Table:
-    return Table(peaks, sums, cells, term_bits(job.entries), narrow)
+def _table(spec: Spec, cells: int, peaks: Words | None, sums: Words | None, narrow: bool) -> Table:
+    return Table(peaks, sums, cells, term_bits(spec.entries), narrow)
 
 
-def _lengths(tally: Tally, cells: int) -> list[tuple[DType | None, int]]:
-    return [(tally.peak, cells), (tally.word if tally.planes else None, cells * tally.planes)]
+def _lengths(encoding: Encoding, cells: int) -> list[tuple[DType | None, int]]:
+    return [(encoding.peak, cells), (encoding.word if encoding.planes else None, cells * encoding.planes)]
 
 
-def _record_cleared(recipe: Recipe, job: Job, tally: Tally, into_out: bool) -> Table:
+def _record_cleared(recipe: Recipe, spec: Spec, encoding: Encoding, into_out: bool) -> Table:
     """The table that all programs share."""
 
     def common(buffer: Buffer, length: int) -> Words:
@@ -164,24 +172,24 @@ def _record_cleared(recipe: Recipe, job: Job, tally: Tally, into_out: bool) -> T
     sums: Words | None
     if into_out:
         whole = Buffer(Slot.OUT, INT64)
-        peaks, sums = None, common(whole, job.outputs)
+        peaks, sums = None, common(whole, spec.outputs)
     else:
         peaks, sums = (
             common(recipe.scratch(dtype, n), n) if dtype else None
-            for dtype, n in _lengths(tally, job.outputs)
+            for dtype, n in _lengths(encoding, spec.outputs)
         )
         whole = Buffer(Slot.WORKSPACE, UINT8, start, recipe.workspace - start)
     recipe.call(torch.Tensor.zero_, whole)
-    return _table(job, job.outputs, peaks, sums, False)
+    return _table(spec, spec.outputs, peaks, sums, False)
 
 
 def _own_table(
-    recipe: Recipe, chip: Chip, job: Job, tally: Tally, cells: int, copies: int, programs: int
+    recipe: Recipe, chip: Chip, spec: Spec, encoding: Encoding, cells: int, copies: int, programs: int
 ) -> tuple[Table, int]:
     """The table of one program, and the shared memory that it takes."""
     parts: list[Words | None] = []
     used = SPARE_BYTES
-    for dtype, length in _lengths(tally, cells):
+    for dtype, length in _lengths(encoding, cells):
         if dtype is None:
             parts.append(None)
             continue
@@ -200,7 +208,7 @@ def _own_table(
         )
     # Each size is a module of its own on the device, so there are few.
     shared_bytes = ceil_div(used, 4096) * 4096 if chip.has_shared else 0
-    return _table(job, cells, parts[0], parts[1], True), shared_bytes
+    return _table(spec, cells, parts[0], parts[1], True), shared_bytes
 
 
 def term_bits(entries: int) -> int:
@@ -208,28 +216,28 @@ def term_bits(entries: int) -> int:
     return 63 - entries.bit_length()
 
 
-def tally_for(job: Job, rule: Rule) -> Tally | None:
+def encoding_for(spec: Spec, reducer: Reducer) -> Encoding | None:
     """None where the reduction is no sum or maximum of integers."""
-    if rule.paired or rule.ranks or rule.kind in ("prod", "logsumexp") or job.entries >= 1 << 31:
+    if reducer.paired or reducer.ranks or reducer.kind in ("prod", "logsumexp") or spec.entries >= 1 << 31:
         return None
-    first = rule.dtypes[0]
+    first = reducer.dtypes[0]
     # Where a sum of 0 and no term at all give the same output, nothing need tell them apart.
-    zero_is_empty = rule.include_self or (job.base is None and job.fill == (0, 0))
-    hits = rule.divides or not zero_is_empty
-    if job.src is None:
-        return Tally("ones", None, INT32, 1, False)
-    if rule.kind == "last":
-        return Tally("last", UINT32, INT32, 0, False)
-    if rule.kind == "greatest":  # only an integer can have the key 0
-        hits = not rule.term.is_floating() and not rule.include_self
-        return Tally("greatest", UINT32 if first is INT32 else UINT64, INT32, int(hits), hits)
+    zero_is_empty = reducer.include_self or (spec.base is None and spec.fill == (0, 0))
+    hits = reducer.divides or not zero_is_empty
+    if spec.src is None:
+        return Encoding("ones", None, INT32, 1, False)
+    if reducer.kind == "last":
+        return Encoding("last", UINT32, INT32, 0, False)
+    if reducer.kind == "greatest":  # only an integer can have the key 0
+        hits = not reducer.term.is_floating() and not reducer.include_self
+        return Encoding("greatest", UINT32 if first is INT32 else UINT64, INT32, int(hits), hits)
     if not first.inexact:
-        return Tally("whole", None, first, (2 if rule.kind == "halves" else 1) + hits, hits)
-    words = 1 if first is FLOAT32 and job.entries < ONE_WORD_ENTRIES else 2
-    scaled = Tally("scaled", UINT32, INT64, words + rule.divides, rule.divides)
-    windows = Tally("windows", None, INT64, WINDOWS.value + 1 + hits, hits)
-    if first is not FLOAT32 or not 16 * job.size <= job.entries < 1 << 28:
+        return Encoding("whole", None, first, (2 if reducer.kind == "halves" else 1) + hits, hits)
+    words = 1 if first is FLOAT32 and spec.entries < ONE_WORD_ENTRIES else 2
+    scaled = Encoding("scaled", UINT32, INT64, words + reducer.divides, reducer.divides)
+    windows = Encoding("windows", None, INT64, WINDOWS.value + 1 + hits, hits)
+    if first is not FLOAT32 or not 16 * spec.size <= spec.entries < 1 << 28:
         return scaled
-    cells = job.outputs if job.batch * job.width <= 16 else job.size
+    cells = spec.outputs if spec.batch * spec.width <= 16 else spec.size
     only_scaled_fits = cells * scaled.cell_bytes <= NOMINAL_BYTES < cells * windows.cell_bytes
     return scaled if only_scaled_fits else windows

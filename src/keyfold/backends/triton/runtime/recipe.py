@@ -64,7 +64,7 @@ def extent(value: int) -> Constant | Multiple:
 
 
 def count(value: int) -> Constant | int:
-    """A number of batches or lanes. Where it is 1, the divisions by it vanish."""
+    """A number of batches or fibers. Where it is 1, the divisions by it vanish."""
     return Constant(1) if value == 1 else value
 
 

@@ -1,9 +1,9 @@
 # mypy: allow-untyped-defs, disable-error-code="assignment"
 """Scalar terms, added one by one to a table in the on-chip buffer: the three paths of CANN's Bincount.
 
-- single: a core takes a whole lane and writes its outputs, with no workspace and no merge.
-- private: a lane is cut into slices, each with a table of its own; a second launch adds them in order.
-- windows: the outputs exceed the buffer, so each core owns a window of them, reads the whole lane, and
+- single: a core takes a whole fiber and writes its outputs, with no workspace and no merge.
+- private: a fiber is cut into slices, each with a table of its own; a second launch adds them in order.
+- windows: the outputs exceed the buffer, so each core owns a window of them, reads the whole fiber, and
   writes straight to the output.
 
 An output gets its terms in their own order, so neither the tile nor the window changes its bits.
@@ -38,9 +38,9 @@ class Window:
 
 
 class Slices(NamedTuple):
-    """Here each batch and column is a lane, whether or not they share an index."""
+    """Here each batch and column is a fiber, whether or not they share an index."""
 
-    lanes: int
+    fibers: int
     width: int
     entries: int
     size: int
@@ -49,70 +49,81 @@ class Slices(NamedTuple):
 
 
 @device_function
-def _load_terms(source, b, j, c, mask, RULE: tl.constexpr):
+def _load_terms(source, b, j, c, mask, REDUCER: tl.constexpr):
     terms = ()
     if source.src is not None:
-        terms = as_term(load(source.src, b, j, c, mask), RULE)
+        terms = as_term(load(source.src, b, j, c, mask), REDUCER)
     if source.weights is not None:
-        terms = multiply(terms, as_term(load(source.weights, b, j, c, mask), RULE))
+        terms = multiply(terms, as_term(load(source.weights, b, j, c, mask), REDUCER))
     return terms
 
 
 @device_function
-def _add_to_cell(table, cell, state, RULE: tl.constexpr):
-    total, updated = add(elements_at(table, cell), state, RULE), ()
+def _add_to_cell(table, cell, state, REDUCER: tl.constexpr):
+    total, updated = add(elements_at(table, cell), state, REDUCER), ()
     for part in tl.static_range(len(table)):
         updated += (with_element(table[part], cell, total[part]),)
     return updated
 
 
 @kernel
-def fill_tables(target, partials, source, indices, slices, check, RULE: tl.constexpr, WINDOW: tl.constexpr):
+def fill_tables(
+    target, partials, source, indices, slices, check, REDUCER: tl.constexpr, WINDOW: tl.constexpr
+):
     """The loop that adds the terms also checks their keys."""
     STEP: tl.constexpr = WINDOW.entries
     windows = tiles(slices.size, WINDOW.bins)
-    for unit in range(first_unit(), slices.lanes * slices.count * windows, tl.num_programs(0)):
+    for unit in range(first_unit(), slices.fibers * slices.count * windows, tl.num_programs(0)):
         low, number = unit % windows * WINDOW.bins, unit // windows
-        lane, first = number // slices.count, number % slices.count * slices.length
-        b, c = lane // slices.width, lane % slices.width
+        fiber, first = number // slices.count, number % slices.count * slices.length
+        b, c = fiber // slices.width, fiber % slices.width
         last = tl.minimum(first + slices.length, slices.entries)
-        table, faults = new_total(tl.arange(0, WINDOW.bins), RULE), 0
+        table, faults = new_total(tl.arange(0, WINDOW.bins), REDUCER), 0
         for start in range(first, last, STEP):
             j = start + tl.arange(0, STEP)
             values, terms = (
                 load_indices(indices, b, j, c, j < last),
-                _load_terms(source, b, j, c, j < last, RULE),
+                _load_terms(source, b, j, c, j < last, REDUCER),
             )
             for entry in range(tl.minimum(last - start, STEP).to(tl.int32)):
                 key, kept, bad, _ = join_key(indices, elements_at(values, entry))
                 faults |= bad.to(tl.int32)
                 if kept & (key >= low) & (key < low + WINDOW.bins):
                     term = (
-                        as_term((kept.to(tl.int32),), RULE)
+                        as_term((kept.to(tl.int32),), REDUCER)
                         if source.src is None
                         else elements_at(terms, entry)
                     )
-                    table = _add_to_cell(table, key - low, lift(term, start + entry, kept, RULE), RULE)
+                    table = _add_to_cell(table, key - low, lift(term, start + entry, kept, REDUCER), REDUCER)
         report(check, tl.full((1,), faults, tl.int32) != 0)
         for cell in range(0, tl.minimum(slices.size - low, WINDOW.bins).to(tl.int32), STEP):
             row, state = low + cell + tl.arange(0, STEP), ()
-            for part in tl.static_range(len(RULE.types)):
+            for part in tl.static_range(len(REDUCER.types)):
                 state += (tl.extra.cann.extension.extract_slice(table[part], (cell,), (STEP,), (1,)),)
             if partials is None:
-                state = only_where(row < slices.size, state, RULE)  # a copy, whose layout is not the table's
-                write(target, b, row, c, state, has_terms(state, RULE), row < slices.size, RULE)
+                state = only_where(
+                    row < slices.size, state, REDUCER
+                )  # a copy, whose layout is not the table's
+                write(target, b, row, c, state, has_terms(state, REDUCER), row < slices.size, REDUCER)
             else:
                 store_partial(partials, number * slices.size + row, state, row < slices.size)
 
 
 @kernel
-def merge_tables(target, partials, slices, RULE: tl.constexpr, BINS: tl.constexpr):
+def merge_tables(target, partials, slices, REDUCER: tl.constexpr, BINS: tl.constexpr):
     across = tiles(slices.size, BINS)
-    for unit in range(first_unit(), slices.lanes * across, tl.num_programs(0)):
-        lane, row = unit // across, unit % across * BINS + tl.arange(0, BINS)
-        at, mask = lane * slices.count * slices.size + row, row < slices.size
-        total = add_partials(new_total(row, RULE), partials, at, slices.size, slices.count, mask, RULE)
-        state = state_of(total, RULE)
+    for unit in range(first_unit(), slices.fibers * across, tl.num_programs(0)):
+        fiber, row = unit // across, unit % across * BINS + tl.arange(0, BINS)
+        at, mask = fiber * slices.count * slices.size + row, row < slices.size
+        total = add_partials(new_total(row, REDUCER), partials, at, slices.size, slices.count, mask, REDUCER)
+        state = state_of(total, REDUCER)
         write(
-            target, lane // slices.width, row, lane % slices.width, state, has_terms(state, RULE), mask, RULE
+            target,
+            fiber // slices.width,
+            row,
+            fiber % slices.width,
+            state,
+            has_terms(state, REDUCER),
+            mask,
+            REDUCER,
         )

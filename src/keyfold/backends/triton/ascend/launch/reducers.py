@@ -6,47 +6,47 @@ from keyfold.backends.triton.ascend.kernels.reducers import (
     Summation,
 )
 from keyfold.backends.triton.ascend.launch.tiling import Ascend, Footprint
-from keyfold.backends.triton.job import Job, dense
 from keyfold.backends.triton.kernels.reducers import Target
-from keyfold.backends.triton.launch.reducers import rule_for, target_for
+from keyfold.backends.triton.launch.reducers import reducer_for, target_for
+from keyfold.backends.triton.spec import Spec, dense
 from keyfold.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 
 _MOST_HALVES = (1 << 31) - 1  # whose low halves an int64 can sum
 
 
-def summation_for(job: Job, chip: Ascend, counts: bool = False) -> Summation:
+def summation_for(spec: Spec, chip: Ascend, counts: bool = False) -> Summation:
     """With `counts`, states hold their number of terms."""
-    widens = job.histogram and job.out.dtype is FLOAT64
-    if job.src is None and job.out.dtype.kind != "c":
-        word = dense(INT32 if job.entries < 1 << 31 else INT64, 0)
-        job = replace(job, src=word, out=word)
-    elif widens and job.src:
-        job = _summed_exactly(job, job.src.dtype, chip)
-    rule = rule_for(job, chip, counts)
-    if widens and rule.kind == "halves":
-        rule = replace(rule, divides=False)
-    rounds = rule.kind in ("sum", "logsumexp") and rule.dtypes[0] is FLOAT32
-    return Summation(**vars(rule), carries=(1 + rule.paired) * rounds, widens=widens)
+    widens = spec.histogram and spec.out.dtype is FLOAT64
+    if spec.src is None and spec.out.dtype.kind != "c":
+        word = dense(INT32 if spec.entries < 1 << 31 else INT64, 0)
+        spec = replace(spec, src=word, out=word)
+    elif widens and spec.src:
+        spec = _summed_exactly(spec, spec.src.dtype, chip)
+    reducer = reducer_for(spec, chip, counts)
+    if widens and reducer.kind == "halves":
+        reducer = replace(reducer, divides=False)
+    rounds = reducer.kind in ("sum", "logsumexp") and reducer.dtypes[0] is FLOAT32
+    return Summation(**vars(reducer), carries=(1 + reducer.paired) * rounds, widens=widens)
 
 
-def _summed_exactly(job: Job, weights: DType, chip: Ascend) -> Job:
-    """The job whose state a float64 result is made from."""
+def _summed_exactly(spec: Spec, weights: DType, chip: Ascend) -> Spec:
+    """The spec whose state a float64 result is made from."""
     if weights.inexact:
-        return replace(job, out=dense(FLOAT32, 0))
-    if weights.digits + job.entries.bit_length() <= 63:
-        return replace(job, out=dense(INT64, 0))
-    if job.entries > _MOST_HALVES:
+        return replace(spec, out=dense(FLOAT32, 0))
+    if weights.digits + spec.entries.bit_length() <= 63:
+        return replace(spec, out=dense(INT64, 0))
+    if spec.entries > _MOST_HALVES:
         raise TypeError(f"{chip.name} cannot sum 2**31 weights of type {weights} into float64; pass dtype=")
-    return replace(job, out=dense(weights if weights.itemsize == 8 else INT64, 0), reduce="mean")
+    return replace(spec, out=dense(weights if weights.itemsize == 8 else INT64, 0), reduce="mean")
 
 
-def whole_target(job: Job, rule: Summation) -> Target:
+def whole_target(spec: Spec, reducer: Summation) -> Target:
     """Of outputs that are all stored, the untouched ones with the bits that they had."""
-    return target_for(replace(job, out=job.out._replace(dtype=INT64)) if rule.widens else job, True)
+    return target_for(replace(spec, out=spec.out._replace(dtype=INT64)) if reducer.widens else spec, True)
 
 
-def output_footprint(job: Job, rule: Summation) -> Footprint:
+def output_footprint(spec: Spec, reducer: Summation) -> Footprint:
     """Of finishing and writing outputs."""
-    moved = job.out.dtype.itemsize * (2 if job.base else 1) + 8 * job.return_arg
-    long_arithmetic = rule.widens or rule.kind == "halves"
-    return Footprint(moved, 24 + 4 * rule.state_bytes + 64 * long_arithmetic)
+    moved = spec.out.dtype.itemsize * (2 if spec.base else 1) + 8 * spec.return_arg
+    long_arithmetic = reducer.widens or reducer.kind == "halves"
+    return Footprint(moved, 24 + 4 * reducer.state_bytes + 64 * long_arithmetic)

@@ -9,7 +9,7 @@ from keyfold.backends.triton.ascend.launch.reducers import output_footprint, sum
 from keyfold.backends.triton.ascend.launch.tiling import (
     Ascend,
     Footprint,
-    Schedule,
+    TiledRecipe,
     index_operands,
     is_strided,
     room,
@@ -23,75 +23,79 @@ from keyfold.backends.triton.ascend.tuning import (
     PARTS,
     SHORT_FIBER,
 )
-from keyfold.backends.triton.job import Job
 from keyfold.backends.triton.launch.index import UNCHECKED, check_for, indices_for, source_for
 from keyfold.backends.triton.launch.views import ceil_div
+from keyfold.backends.triton.spec import Spec
 
 
-def table_rule(job: Job, chip: Ascend) -> Summation:
+def table_reducer(spec: Spec, chip: Ascend) -> Summation:
     """A table counts its hits only if the outputs cannot be finished without them."""
-    rule = summation_for(job, chip)
-    from_zero = job.base is None and job.fill == (0, 0) and job.reduce == "sum"
-    neutral_is_harmless = from_zero or (rule.include_self and not (rule.paired and rule.kind == "prod"))
-    counts = rule.divides or not (neutral_is_harmless or rule.kind == "last")
-    return summation_for(job, chip, counts)
+    reducer = summation_for(spec, chip)
+    from_zero = spec.base is None and spec.fill == (0, 0) and spec.reduce == "sum"
+    neutral_is_harmless = from_zero or (
+        reducer.include_self and not (reducer.paired and reducer.kind == "prod")
+    )
+    counts = reducer.divides or not (neutral_is_harmless or reducer.kind == "last")
+    return summation_for(spec, chip, counts)
 
 
-def _footprints(job: Job, rule: Summation, private: bool) -> tuple[Footprint, int]:
+def _footprints(spec: Spec, reducer: Summation, private: bool) -> tuple[Footprint, int]:
     """Of an element of the tile, and the bytes of a cell of the table."""
-    indices = index_operands(job)
-    loaded = sum(each.dtype.itemsize for each in (*indices, job.src, job.weights) if each)
-    strided = is_strided("entry", job.out, job.base, job.src, job.weights, *indices)
-    tile = together(Footprint(loaded, 16), output_footprint(job, rule)).spread(strided)
+    indices = index_operands(spec)
+    loaded = sum(each.dtype.itemsize for each in (*indices, spec.src, spec.weights) if each)
+    strided = is_strided("entry", spec.out, spec.base, spec.src, spec.weights, *indices)
+    tile = together(Footprint(loaded, 16), output_footprint(spec, reducer)).spread(strided)
     # The compiler keeps a cleared table beside the one that it fills, which it may spread too.
-    filled = BLOCK_BYTES * (len(rule.dtypes) + rule.carries) if strided else rule.total_bytes
-    return tile, rule.total_bytes + filled * (1 + private)  # a private one is stored, so it is doubled
+    filled = BLOCK_BYTES * (len(reducer.dtypes) + reducer.carries) if strided else reducer.total_bytes
+    return tile, reducer.total_bytes + filled * (1 + private)  # a private one is stored, so it is doubled
 
 
-def window_for(job: Job, chip: Ascend, rule: Summation, private: bool) -> Window:
+def window_for(spec: Spec, chip: Ascend, reducer: Summation, private: bool) -> Window:
     """The tile takes a third of the buffer, and the table the rest."""
-    if max(job.entries, job.size) <= SHORT_FIBER:
+    if max(spec.entries, spec.size) <= SHORT_FIBER:
         return Window(GRAIN, SHORT_FIBER)
-    tile, cell = _footprints(job, rule, private)
+    tile, cell = _footprints(spec, reducer, private)
     entries = tile.most(room(chip) // 3)
     steps = max((room(chip) - tile.of(entries)) // cell // entries, 1)
     return Window(entries, entries * (min(steps, ceil_div(FEW_BINS, entries)) if private else steps))
 
 
-def slices_for(job: Job, private: bool) -> Slices:
-    lanes = job.batch * job.width
-    length = max(ceil_div(job.entries, max(PARTS // lanes, 1)), FEW_ENTRIES // 2) if private else job.entries
-    return Slices(lanes, job.width, job.entries, job.size, ceil_div(job.entries, length), length)
+def slices_for(spec: Spec, private: bool) -> Slices:
+    fibers = spec.batch * spec.width
+    length = (
+        max(ceil_div(spec.entries, max(PARTS // fibers, 1)), FEW_ENTRIES // 2) if private else spec.entries
+    )
+    return Slices(fibers, spec.width, spec.entries, spec.size, ceil_div(spec.entries, length), length)
 
 
-def record_tables(recipe: Schedule, chip: Ascend, job: Job, private: bool) -> None:
-    rule, check = table_rule(job, chip), check_for(job)
-    target = whole_target(job, rule)
-    window, slices = window_for(job, chip, rule, private), slices_for(job, private)
-    tile, cell = _footprints(job, rule, private)
-    cells = slices.lanes * slices.count * job.size
-    partials = tuple(recipe.scratch(dtype, cells) for dtype in rule.dtypes) if private else None
-    if job.in_place and job.waits and not private:
-        record_check(recipe, chip, job)
+def record_tables(recipe: TiledRecipe, chip: Ascend, spec: Spec, private: bool) -> None:
+    reducer, check = table_reducer(spec, chip), check_for(spec)
+    target = whole_target(spec, reducer)
+    window, slices = window_for(spec, chip, reducer, private), slices_for(spec, private)
+    tile, cell = _footprints(spec, reducer, private)
+    cells = slices.fibers * slices.count * spec.size
+    partials = tuple(recipe.scratch(dtype, cells) for dtype in reducer.dtypes) if private else None
+    if spec.in_place and spec.waits and not private:
+        record_check(recipe, chip, spec)
         recipe.await_check()
         check = UNCHECKED
-    args = None if private else target, partials, source_for(job), indices_for(job), slices, check
+    args = None if private else target, partials, source_for(spec), indices_for(spec), slices, check
     recipe.start(
         fill_tables,
-        slices.lanes * slices.count * ceil_div(job.size, window.bins),
-        (*args, rule, window),
+        slices.fibers * slices.count * ceil_div(spec.size, window.bins),
+        (*args, reducer, window),
         ("entry",),
-        f"{window.entries} entries, a table of {window.bins} x {rule.total_bytes} B",
+        f"{window.entries} entries, a table of {window.bins} x {reducer.total_bytes} B",
         tile.of(window.entries) + window.bins * cell,
         check,
     )
     if private:
-        if job.in_place:
+        if spec.in_place:
             recipe.await_check()
         recipe.start(
             merge_tables,
-            slices.lanes * ceil_div(job.size, GRAIN),
-            (target, partials, slices, rule, tl.constexpr(GRAIN)),
+            slices.fibers * ceil_div(spec.size, GRAIN),
+            (target, partials, slices, reducer, tl.constexpr(GRAIN)),
             ("entry",),
             f"{GRAIN} bins of {slices.count} tables",
             tile.of(2 * GRAIN),

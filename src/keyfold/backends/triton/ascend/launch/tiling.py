@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from keyfold.backends.triton.ascend.tuning import BLOCK_BYTES, GRAIN
 from keyfold.backends.triton.chip import Chip
-from keyfold.backends.triton.job import Job
 from keyfold.backends.triton.kernels.index import Check, KeyStore
 from keyfold.backends.triton.kernels.views import View
 from keyfold.backends.triton.runtime.recipe import Constant, Multiple, Recipe, Slot
+from keyfold.backends.triton.spec import Spec
 from keyfold.core.layout import Operand
 
 _RESERVE = 12 * 1024  # for scalars, which take 32 bytes each, and the scratch of the compiler's own routines
@@ -61,8 +61,8 @@ def is_strided(axis: str, *operands: Operand | None) -> bool:
     )
 
 
-def index_operands(job: Job) -> list[Operand]:
-    return [spec.operand for spec in (*job.indices, job.gather) if spec]
+def index_operands(spec: Spec) -> list[Operand]:
+    return [index.operand for index in (*spec.indices, spec.gather) if index]
 
 
 class Tiling(NamedTuple):
@@ -73,7 +73,7 @@ class Tiling(NamedTuple):
 
 
 @dataclass(eq=False)
-class Schedule(Recipe):
+class TiledRecipe(Recipe):
     buffer_bytes: int = 0
     tilings: list[Tiling] = field(default_factory=list)  # one for each launch
 

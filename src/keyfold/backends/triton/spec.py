@@ -32,7 +32,7 @@ class GroupsSpec(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class Spec:
     """A `Scatter`, a `Take` or a `Histogram` over `(batch, entries, width)`, as in `form.Form`."""
 
     batch: int
@@ -66,7 +66,7 @@ class Job:
         return self.width if any(index.operand.column for index in self.indices) else 1
 
     @property
-    def lanes(self) -> int:
+    def fibers(self) -> int:
         """The number of different 1-D indices."""
         return self.own_batch * self.own_width
 
