@@ -21,7 +21,7 @@ lint: $(VENV)/.test-installed
 test-cases: $(VENV)/.test-installed
 	$(BIN)/pytest -n 2 tests/test_cann.py --all-cases
 
-# The PyTorch tests all on real kernels, where `make test` puts the reference behind most. It takes many minutes.
+# Every case of the PyTorch tests, where `make test` runs a subset of those that compile.
 test-pytorch-cases: $(VENV)/.test-installed
 	$(BIN)/pytest -n 2 tests/pytorch --all-cases
 

@@ -13,6 +13,8 @@ import pytest
 import keyfold as kf
 import support
 from keyfold import backends
+from keyfold.core import settings
+from keyfold.prepared.calls import forget
 
 # Triton reads this when it is first imported.
 if not support.accelerators():
@@ -83,6 +85,17 @@ def pytest_runtest_call(item):
     return result
 
 
+@pytest.fixture(autouse=True)
+def patches_reach_prepared_calls(request):
+    """A prepared call keeps the functions and constants that it was recorded with."""
+    patches = "monkeypatch" in request.fixturenames
+    if patches:
+        forget()
+    yield
+    if patches:
+        forget()
+
+
 @pytest.fixture
 def rng(request):
     """Seeded by the name of the test's function, so a failure recurs with the same data in every place."""
@@ -92,6 +105,6 @@ def rng(request):
 @pytest.fixture
 def set_threads():
     """`kf.set_num_threads`, undone after the test."""
-    before = kf.get_num_threads()
+    before = settings.threads
     yield kf.set_num_threads
-    kf.set_num_threads(before)
+    settings.threads = before

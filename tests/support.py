@@ -1,5 +1,6 @@
 """The places where a test can run, and the data that tests draw."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from mmap import mmap
@@ -12,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 import keyfold as kf
 import reference
 from comparison import BFLOAT16, host
+from keyfold.arrays import library
 from keyfold.backends import Inapplicable
 
 REDUCTIONS = ("sum", "prod", "mean", "amin", "amax")
@@ -72,7 +74,7 @@ class Backend:
         before = [reference.bits(array) for array in inputs]
         expected = getattr(reference, function.__name__.rstrip("_"))(*args, **kwargs)
         try:
-            result = function(*args, **kwargs)
+            result = self._first_and_prepared(function, args, kwargs, in_place)
         except Inapplicable:
             if self.strategy is None:
                 raise
@@ -87,6 +89,21 @@ class Backend:
             assert self.owns(array)
         for array, old in zip(inputs, before, strict=True):
             assert np.array_equal(reference.bits(array), old), "an input was written to"
+        return result
+
+    def _first_and_prepared(self, function, args, kwargs, in_place):
+        """Small calls are made three times: as usual, recorded and replayed."""
+        if self.interpreted or any(math.prod(array.shape) > 2**16 for array in _arrays(args)):
+            return function(*args, **kwargs)
+        old, outcomes = in_place and library(args[0]).copy(args[0]), []
+        for turn in range(3):
+            if in_place and turn:
+                args[0][...] = old
+            result = function(*args, **kwargs)
+            outcomes.append(
+                [reference.bits(each).tobytes() for each in _arrays((args[0] if in_place else result,))]
+            )
+        assert outcomes[0] == outcomes[1] == outcomes[2], "a prepared call gives other bits"
         return result
 
     def owns(self, array):

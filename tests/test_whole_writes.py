@@ -1,6 +1,7 @@
 """An in-place call that is stopped has written nothing, or everything."""
 
 import itertools
+import signal
 
 import numpy as np
 import pytest
@@ -9,11 +10,11 @@ import torch
 import keyfold as kf
 import reference
 from keyfold import backends
-from keyfold.backends.cpu import plan, scatter
-from keyfold.backends.cpu.launch import blocked, job, segmented, sort, table
-from keyfold.backends.cpu.runtime import pool
-from keyfold.backends.triton import backend as triton_backend
-from keyfold.backends.triton.runtime import launcher as triton_launch
+from keyfold.backends.cpu import plan
+from keyfold.backends.cpu.launch import job
+from keyfold.backends.triton.runtime import launcher
+from keyfold.prepared.calls import forget
+from keyfold.prepared.recording import Effects
 from support import TRITON
 
 # A short run, a long one, and one of several pieces.
@@ -31,11 +32,10 @@ def _blocks_of_columns():
     return target, lambda: kf.scatter_add_with_sorted_(target, src, INDEX, pos)
 
 
-def _spare_axis(width, index=INDEX, xp=np, **device):
+def _spare_axis(width, index=INDEX):
     """No two of the three axes beside the index merge."""
-    target = xp.zeros((3, 3, 4, width + 1), dtype=xp.float32, **device)[:, :2, :3, :width]
-    src = xp.ones((len(INDEX), 2, 3, width), dtype=xp.float32, **device)
-    return target, lambda: kf.index_add_(target, 0, index, src)
+    target = np.zeros((3, 3, 4, width + 1), np.float32)[:, :2, :3, :width]
+    return target, lambda: kf.index_add_(target, 0, index, np.ones((len(INDEX), 2, 3, width), np.float32))
 
 
 CALLS = {
@@ -50,72 +50,73 @@ CALLS = {
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
     monkeypatch.setattr(plan, "LAST_CACHE_BYTES", 20_000)
-    scatter._routes.cache_clear()
-    yield
-    scatter._routes.cache_clear()
 
 
 def _is_complete(target):
     return all((row == count).all() for row, count in zip(target, np.bincount(INDEX).tolist(), strict=True))
 
 
-def _raising(function, error, countdown):
-    def replacement(*args):
+def _failing(function, error, countdown):
+    def replacement(*args, **options):
+        result = function(*args, **options)
         if next(countdown) == 0:
             raise error
-        return function(*args)
+        return result
 
     return replacement
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_whichever_compilation_or_allocation_fails(name, monkeypatch):
-    places = [(job, "compiled"), *((each, "scratch") for each in (blocked, segmented, sort, table))]
+@pytest.mark.parametrize(
+    ("owner", "function", "error"),
+    [(job, "compiled", MemoryError), (Effects, "memory", MemoryError), (Effects, "call", KeyboardInterrupt)],
+)
+def test_whichever_compilation_allocation_or_launch_fails(name, owner, function, error, monkeypatch):
     for failures in itertools.count():
-        (target, call), countdown = CALLS[name](), itertools.count(failures, -1)
-        scatter._routes.cache_clear()
+        target, call = CALLS[name]()
+        forget()
         with monkeypatch.context() as patch:
-            for module, function in places:
-                patch.setattr(module, function, _raising(getattr(module, function), MemoryError, countdown))
+            patch.setattr(
+                owner, function, _failing(getattr(owner, function), error, itertools.count(failures, -1))
+            )
             try:
                 call()
                 break
-            except MemoryError:
-                assert not target.any()
+            except error:
+                assert not target.any() or (error is KeyboardInterrupt and _is_complete(target))
     assert failures and _is_complete(target)
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_ctrl_c_after_any_launch(name, monkeypatch):
-    runner, countdown = pool.runner, itertools.count(1)
-
-    def interrupted(count):
-        return lambda job: (runner(count)(job), _raising(int, KeyboardInterrupt, countdown)())
-
-    monkeypatch.setattr(pool, "runner", interrupted)
-    for launches in itertools.count():
-        (target, call), countdown = CALLS[name](), itertools.count(launches, -1)
-        try:
-            call()
-            break
-        except KeyboardInterrupt:
-            assert not target.any() or _is_complete(target)
-    assert launches > 1 and _is_complete(target)
+def test_ctrl_c_in_a_prepared_call_marks_what_it_wrote():
+    target, index, src = (
+        torch.zeros(4),
+        torch.zeros(1, dtype=torch.int64).expand(2**27),
+        torch.ones(1).expand(2**27),
+    )
+    for _ in range(3):
+        kf.index_add_(target, 0, index, src)
+    version, previous = target._version, signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.005)
+            kf.index_add_(target, 0, index, src)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert target[0] == 3 * 2**27 or (target[0] == 4 * 2**27 and target._version > version)
 
 
 @pytest.mark.parametrize("place", TRITON, ids=str)
 @pytest.mark.parametrize("invalid", ["raise", "skip"])
-@pytest.mark.parametrize("lanes", [(0, 0), (slice(2), slice(2))], ids=["rows", "slices"])
-def test_triton_compiles_and_allocates_before_it_writes(place, invalid, lanes, monkeypatch):
-    target = torch.zeros(3, 3, 3, 33, device=place.device)[:, *lanes, :32]
+@pytest.mark.parametrize("fibers", [(0, 0), (slice(2), slice(2))], ids=["rows", "slices"])
+def test_triton_compiles_and_allocates_before_it_writes(place, invalid, fibers, monkeypatch):
+    target = torch.zeros(3, 3, 3, 33, device=place.device)[:, *fibers, :32]
     src, calls = torch.ones(len(INDEX), *target.shape[1:], device=place.device), []
 
     def before_any_write(function):
         return lambda *args, **options: (calls.append(bool(target.any())), function(*args, **options))[1]
 
-    for owner, name in ((triton_launch, "_compiled"), (triton_launch, "_interpreted"), (torch, "empty")):
+    for owner, name in ((launcher, "_compiled"), (launcher, "_interpreted"), (torch, "empty")):
         monkeypatch.setattr(owner, name, before_any_write(getattr(owner, name)))
-    triton_backend._plan_scatter.cache_clear()
     with backends.force(place.kernels, "sort"):
         kf.index_add_(target, 0, INDEX, src, invalid=invalid)
     assert calls and not any(calls) and _is_complete(target)

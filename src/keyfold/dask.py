@@ -8,7 +8,6 @@ the chunking alone, and are finished once.
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,17 +17,16 @@ import numpy as np
 from numpy import ndarray
 
 from keyfold.arrays import Array, Shape, ndarrays
-from keyfold.backends.cpu.runtime.threads import thread_limit
+from keyfold.core import settings
 from keyfold.core.dispatch import execute
 from keyfold.core.dtypes import BFLOAT16, FLOAT64, INT64, DType
-from keyfold.core.problem import Fresh, Histogram, Index, Problem, Scatter
+from keyfold.core.problem import Fresh, Histogram, Index, Problem, Scatter, keys_of
 from keyfold.core.reductions import REDUCTIONS, accumulator_type, fill_is_identity, on_type, term_type
 from keyfold.ops.arguments import replace_axis
 
 _FAN_IN = 8  # given to Dask, whose default can be configured; the tree's shape fixes the bits
 _LIMB_BITS = 22  # an integer mean sums its terms in three parts, which cannot overflow below 2**41 terms
 _CHECKED = "keyfold-check"
-_POSITION = re.compile(r"(?<=\[)[\d, ]+(?=\] = )")
 
 
 class LazyArrays:
@@ -43,7 +41,6 @@ class LazyArrays:
                 f"Dask arrays need {argument}=: the result's shape must be known while the graph is built, "
                 "and finding the largest index would compute the whole input"
             )
-        self.xp = self
 
     def __getattr__(self, name: str) -> Any:
         return getattr(ndarrays, name)
@@ -59,7 +56,7 @@ class LazyArrays:
             raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes() first")
         return value if value.name.startswith(_CHECKED) else _with_checks(value, name)
 
-    def broadcast_to(self, scalar: Array, shape: Shape) -> Array:
+    def broadcast(self, scalar: Array, shape: Shape) -> Array:
         """Only gives the rank. Each chunk broadcasts for itself, so that nothing large is sent to it."""
         return scalar[(None,) * len(shape)] if shape else scalar
 
@@ -92,7 +89,7 @@ def _one_each(numbers: Any) -> da.Array:
 
 
 def _histogram(problem: Histogram) -> da.Array:
-    arrays = [index.array for index in problem.inputs] + [problem.weights] * (problem.weights is not None)
+    arrays = [keys_of(index) for index in problem.inputs] + [problem.weights] * (problem.weights is not None)
     dims = problem.dims
     if not dims:  # nothing is reduced, which is the same as reducing an axis of length one
         arrays, dims = [array[..., None] for array in arrays], (arrays[0].ndim,)
@@ -120,7 +117,7 @@ def _scatter(problem: Scatter) -> da.Array:
     facts = REDUCTIONS[reduce]
     data = [problem.src] + [problem.weights] * (problem.weights is not None)
     wide = accumulator_type(reduce, term_type(reduce, result, *map(ndarrays.dtype_of, data)))
-    operands = [(problem.index.array, (dim,)), *((array, tuple(range(array.ndim))) for array in data)]
+    operands = [(keys_of(problem.index), (dim,)), *((array, tuple(range(array.ndim))) for array in data)]
     index = replace(problem.index, values=None)
     step = Scatter(Fresh((), wide, 0), dim, index, None, facts.merge, False, omit_nan=problem.omit_nan)
 
@@ -138,7 +135,9 @@ def _scatter(problem: Scatter) -> da.Array:
         if problem.omit_nan and wide.inexact:
             hits = reduced(_count_numbers_chunk, "sum", INT64)
         else:
-            keys = replace(index, values=problem.index.array, invalid="skip")  # the terms' pass checks them
+            keys = replace(
+                index, values=keys_of(problem.index), invalid="skip"
+            )  # the terms' pass checks them
             hits = _histogram(Histogram((keys,), (0,), None, INT64, False))
         out = _finish(functools.partial(_finished, facts.divides, fill), result, *parts, hits)
     last = out.ndim - 1
@@ -253,12 +252,12 @@ def _located(chunk: Callable[..., ndarray], rank: int, dims: Shape, *blocks: nda
     try:
         return np.expand_dims(chunk(*blocks[:-rank]), dims)
     except (IndexError, ValueError) as error:
-
-        def shifted(found: re.Match) -> str:
-            places = zip(found[0].split(","), blocks[-rank:], strict=False)
-            return ", ".join(str(int(place) + start.item()) for place, start in places)
-
-        raise type(error)(_POSITION.sub(shifted, str(error), count=1)) from None
+        if not (fault := getattr(error, "fault", None)):
+            raise
+        places = zip(fault.position, blocks[-rank:], strict=False)
+        raise fault._replace(
+            position=tuple(place + start.item() for place, start in places)
+        ).error() from None
 
 
 def _merged(merge: str, partials: ndarray, axis: Shape, keepdims: bool) -> ndarray:
@@ -306,8 +305,5 @@ def _in_groups(src: ndarray, keys: ndarray, size: int, reduce: str, dtype: DType
 
 def _execute(problem: Problem) -> ndarray:
     """On this thread alone: Dask already runs as many tasks at once as a worker has threads."""
-    token = thread_limit.set(1)
-    try:
-        return execute(ndarrays, problem, None)
-    finally:
-        thread_limit.reset(token)
+    with settings.changed(most_threads=1):
+        return execute(problem)

@@ -12,6 +12,7 @@ class Groups:
     Make one with `group` or `segments`. It is immutable and owns its arrays.
     """
 
+    _fields = ("_offsets", "_order", "_keys", "_stop")  # the arguments of `trusted`
     __slots__ = ("__weakref__", "_derived", "_keys", "_offsets", "_order", "_stop")
 
     def __init__(
@@ -115,7 +116,7 @@ def _checked_sort(offsets: Array, order: Any, keys: Any) -> tuple[Array, Array]:
     )
     if not agree:
         raise ValueError("the offsets, order and keys of a Groups do not agree; make one with group")
-    dtype = position_type(max(entries, len(offsets) - 1))
+    dtype = position_type(entries, len(offsets) - 1)
     return lib.copy(lib.cast(order, dtype)), lib.copy(lib.cast(keys, dtype))
 
 
@@ -143,8 +144,13 @@ def entry_keys(groups: Groups, entries: int) -> Array:
     """The index that `groups` stands for, with -1 for an entry in no group."""
     if groups._keys is not None:
         return groups._keys
-    if library(groups._offsets).is_traced([groups._offsets]):
+    lib = library(groups._offsets)
+    if lib.is_traced([groups._offsets]):
         return _keys_of_segments(groups._offsets, entries)
+    return lib.step(_kept_keys, groups, entries)
+
+
+def _kept_keys(groups: Groups, entries: int) -> Array:
     keys = groups._derived.get("keys")
     if keys is None or keys.shape[0] != entries:
         keys = groups._derived["keys"] = _keys_of_segments(groups._offsets, entries)

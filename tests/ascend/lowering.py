@@ -56,7 +56,7 @@ class Lowering:
         signature = dict(enumerate(kernel.signature.values()))
         kinds = [kind for kind, _ in launcher.argument_types(signature, kernel.constants)]
         flatten = launcher.wrap_handle_tensordesc(lambda *args: args[9:], signature)
-        values = flatten(*[None] * 9, *_binder(step.args)([0] * 16))
+        values = flatten(*[None] * 9, *_binder(step.args)([0] * 999, [0] * 16))
         assert [kind == launcher.CONSTEXPR for kind in kinds] == [value is None for value in values]
 
     def buffer_bytes(self):

@@ -8,9 +8,9 @@ import hosting
 from fences import Fenced
 from lowering import Lowering
 
-from keyfold.backends.triton import backend
 from keyfold.backends.triton.runtime import launcher
 from keyfold.backends.triton.runtime.recipe import Buffer, Launch, Multiple, Slot
+from keyfold.prepared.calls import forget
 
 tally = Counter({"kernel variants lowered": 0, "run on the CPU": 0})
 _kernels = {}
@@ -96,12 +96,17 @@ def summary():
 
 
 def install(monkeypatch):
-    def run(recipe, chip, device, *arrays):
-        lower(recipe, chip)
-        spans = [0, 4, *(0 if array is None else _span(array) for array in arrays)]
-        monkeypatch.setattr(
-            launcher, "launch", lambda step, addresses, _: _launch(step, chip, addresses, spans)
-        )
-        launcher.run(recipe, chip, device, *arrays)
+    start = launcher._start
 
-    monkeypatch.setattr(backend, "run", run)
+    def lowered(recipe, chip, device, workspace, numbers, sets):
+        lower(recipe, chip)
+        spans = [0, 4, *(0 if array is None else _span(array) for array in sets[0])]
+
+        def launch(step, own, addresses, _):
+            _launch(launcher.bound(step, own), chip, addresses, spans)
+
+        monkeypatch.setattr(launcher, "launch", launch)
+        start(recipe, chip, device, workspace, numbers, sets)
+
+    forget()
+    monkeypatch.setattr(launcher, "_start", lowered)

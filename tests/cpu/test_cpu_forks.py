@@ -80,7 +80,7 @@ def test_a_fork_waits_for_calls_without_the_gil():
 import keyfold as kf
 from keyfold.backends.cpu import backend
 begun, ended = threading.Event(), threading.Event()
-backend.histogram = lambda *args: (begun.set(), time.sleep(0.2), ended.set(), np.ones(2, int))[-1]
+backend.run = lambda *args: (begun.set(), time.sleep(0.2), ended.set(), 2)[-1]
 threading.Thread(target=kf.bincount, args=([0, 1],)).start()
 begun.wait()
 if not os.fork():

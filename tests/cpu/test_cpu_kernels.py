@@ -10,13 +10,14 @@ import pytest
 import torch
 
 import keyfold as kf
+import keyfold.groups
 import reference
 from comparison import BFLOAT16
 from keyfold import backends
-from keyfold.backends.cpu import plan, scatter
+from keyfold.backends.cpu import plan
 from keyfold.backends.cpu.codegen.machine import IS_X86
-from keyfold.backends.cpu.launch.job import Launch
-from keyfold.core import problem
+from keyfold.prepared.calls import forget
+from keyfold.prepared.recording import Effects
 from support import NUMPY, draw, draw_index
 
 HALVES = [np.dtype("float16"), BFLOAT16]
@@ -110,13 +111,12 @@ def test_blocks_of_columns_change_no_bit(rng, monkeypatch):
 
     def messages(cache_bytes):
         monkeypatch.setattr(plan, "LAST_CACHE_BYTES", cache_bytes)
-        scatter._routes.cache_clear()
+        forget()
         calls = [((src, to), {"gather": source, "weights": weights, "size": 300}) for to, source in graphs]
         widths = {
             kf.explain(kf.aggregate, *args, **kwargs).plan.schedule.block_width for args, kwargs in calls
         }
         results = [kf.aggregate(*args, **kwargs) for args, kwargs in calls]
-        scatter._routes.cache_clear()
         return widths, results
 
     (no_widths, whole), (widths, blocked) = messages(2**30), messages(150_000)
@@ -181,31 +181,21 @@ def test_products_at_the_ends_of_float64():
         reference.check(kf.aggregate(terms, [0, 0], "prod")[0], terms[0] * terms[1])
 
 
-def test_a_fill_is_cached_by_its_bits():
-    def filled(fill):
-        return kf.aggregate(np.ones(1, complex), [0], size=2, fill=fill)[1]
-
-    assert [np.signbit(filled(complex(2, zero)).imag) for zero in (0.0, -0.0)] == [False, True]
-    filled(float("nan"))
-    misses = scatter._routes.cache_info().misses
-    assert np.isnan(filled(float("nan"))) and scatter._routes.cache_info().misses == misses
-
-
 def test_keys_made_on_demand_outlive_the_kernel(monkeypatch):
     """Another thread may replace the keys that segments have cached at any moment."""
-    made, run = [], Launch.__call__
+    made, run = [], Effects.call
 
     def uncached(groups, entries):
         keys = np.arange(entries) // 2
         made.append(weakref.ref(keys))
         return keys
 
-    def checked(launch, job):
+    def checked(*args):
         assert made and all(keys() is not None for keys in made)
-        return run(launch, job)
+        return run(*args)
 
-    monkeypatch.setattr(problem, "entry_keys", uncached)
-    monkeypatch.setattr(Launch, "__call__", checked)
+    monkeypatch.setattr(keyfold.groups, "_kept_keys", uncached)
+    monkeypatch.setattr(Effects, "call", checked)
     pairs = kf.segments([0, 2, 4])
     with backends.force("cpu", "table"):
         assert kf.aggregate(np.array([1.0, 10.0]), pairs, gather=pairs).tolist() == [2, 20]

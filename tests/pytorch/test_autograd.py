@@ -333,16 +333,16 @@ def test_no_array_holds_every_term(monkeypatch, options):
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_a_fixed_graph_is_not_sorted_again(monkeypatch, options):
     index, gather, src, weights = graph()
-    index, gather, scatter = kf.group(index), kf.group(gather), dispatch._STEPS[Scatter]
+    index, gather, scatter = kf.group(index), kf.group(gather), dispatch._SOLVERS[Scatter]
 
     def watched(lib, backend, problem):
         values = problem.index.values
         # A broadcast index has nothing to sort, and one of the result's shape picks each output's winner.
-        assert isinstance(values, Groups) or values.stride() == (0,) or len(values) == 32
+        assert isinstance(values, Groups) or lib.layout(values).strides == (0,) or values.shape[0] == 32
         return scatter(lib, backend, problem)
 
-    monkeypatch.setitem(dispatch._STEPS, Scatter, watched)
-    monkeypatch.delitem(dispatch._STEPS, Group)
+    monkeypatch.setitem(dispatch._SOLVERS, Scatter, watched)
+    monkeypatch.delitem(dispatch._SOLVERS, Group)
     step(index, gather, src, weights, options)
 
 

@@ -126,14 +126,12 @@ SPREAD = (
 )
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "triton"])
 @pytest.mark.parametrize("call", some(CALLS, *SPREAD))
-def test_kernels_give_the_same_gradients(monkeypatch, call, kernels):
-    if kernels == "triton" and support.accelerators():
+def test_triton_gives_the_same_gradients(call):
+    if support.accelerators():
         pytest.skip("Triton is compiled here, not interpreted; see test_gradients_on_a_device")
     expected = with_gradients(call.function, call.inputs())
-    monkeypatch.undo()
-    with backends.force(kernels):
+    with backends.force("triton"):
         assert_close(with_gradients(call.function, call.inputs()), expected)
 
 

@@ -16,7 +16,8 @@ from gpu_cases import CASES, Maker
 from triton.backends.compiler import GPUTarget
 
 from keyfold import backends
-from keyfold.backends.triton import backend, chip
+from keyfold.arrays import tensors
+from keyfold.backends.triton import chip
 from keyfold.backends.triton.runtime import launcher
 from keyfold.backends.triton.runtime.recipe import Launch, Slot
 
@@ -80,19 +81,19 @@ def main(name):
     triton.runtime.driver.set_active(driver)
     recipes, report = [], []
 
-    def record(recipe, chip, device, out, *arrays):
-        out.view(-1)[:4096].zero_()  # what the host reads back, such as bounds
+    def record(recipe, chip, device, workspace, numbers, sets):
+        sets[0][0].view(-1)[:4096].zero_()  # what the host reads back, such as bounds
         recipes.append(recipe)
 
-    backend.run = record
+    launcher._start = record
     # CPU tensors always wait, which would leave the kernels that assert uncompiled.
-    backend._waits = lambda lib, like, *indices: any(each and each.invalid == "raise" for each in indices)
+    tensors.may_wait = lambda array, invalid: invalid == "raise"
     for case, call in CASES.items():
         recipes.clear()
         with backends.force("triton"), chip.force_chip(facts):
             call(Maker())
         for step in [step for recipe in recipes for step in recipe.steps if isinstance(step, Launch)]:
-            launcher.launch(step, [4096] * (Slot.INDEX + 2), (0, True))
+            launcher.launch(step, launcher.numbers_of(step), [4096] * (Slot.INDEX + 2), (0, True))
             code, packed, args = driver.launches[-1]
             binary = next(each for each in launcher._binaries.values() if each.function is code)
             entry = {"case": case, "kernel": binary.name, "passed": numbers_in(args), "asserts": step.asserts}

@@ -67,7 +67,7 @@ def _messages(m):
 def _dots(m):
     index, gather = (Index(m.index(999, m.n // 8), 999, "index", (m.n // 8,)) for _ in range(2))
     left, right = m.data(999, 2, 64), m.data(999, 2, 64)
-    return execute(tensors, Dots(left, index, right, gather, tensors.dtype_of(left)), left)
+    return execute(Dots(left, index, right, gather, tensors.dtype_of(left)))
 
 
 def _joint(m):

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from keyfold.backends.triton import backend
 from keyfold.backends.triton.runtime import launcher
 from keyfold.backends.triton.runtime.recipe import Buffer, Slot
+from keyfold.prepared.calls import forget
 
 BUILDER = interpreter.interpreter_builder
 TRITONS_OWN = 1024 + 48  # where tables start: after reserved memory and the compiler's share
@@ -111,17 +111,17 @@ class Machine:
 
 @contextmanager
 def simulated():
-    machine, run, start, empty = Machine(), backend.run, launcher.launch, torch.empty
+    machine, run, start, empty = Machine(), launcher._start, launcher.launch, torch.empty
     load, store, update = BUILDER.create_masked_load, BUILDER.create_masked_store, BUILDER.create_atomic_rmw
 
-    def checked_run(recipe, chip, device, *arrays):
-        machine.arrays, machine.runs = arrays, machine.runs + 1
+    def checked_run(*args):
+        (machine.arrays,), machine.runs = args[-1], machine.runs + 1
         with patch.object(torch, "empty", lambda *args, **options: empty(*args, **options).fill_(0xA5)):
-            run(recipe, chip, device, *arrays)
+            run(*args)
 
-    def checked_start(step, addresses, variant):
-        machine.start(step, addresses)
-        start(step, addresses, variant)
+    def checked_start(step, numbers, addresses, variant):
+        machine.start(launcher.bound(step, numbers), addresses)
+        start(step, numbers, addresses, variant)
 
     def next_program(x, y, z):
         BUILDER.grid_idx = BUILDER.grid_dim[0] - 1 - x, y, z
@@ -144,8 +144,10 @@ def simulated():
         return update(operation, pointers, value, mask, *rest)
 
     with ExitStack() as stack:
+        forget()
+        stack.callback(forget)
         for owner, name, replacement in (
-            (backend, "run", checked_run),
+            (launcher, "_start", checked_run),
             (launcher, "launch", checked_start),
             (BUILDER, "set_grid_idx", next_program),
             (BUILDER, "create_masked_load", checked_load),

@@ -228,6 +228,6 @@ def test_dots(rng, chip, depth, dtype):
     rows, sources = torch.tensor([3, -1, 0, 3, 1]), torch.tensor([5, 0, 6, 2, 2])
     index, gather = Index(rows, 4, "index", (5,), "skip"), Index(sources, 6, "gather", (5,), "skip")
     with on(chip):
-        result = execute(tensors, Dots(left, index, right, gather, tensors.dtype_of(left)), left)
+        result = execute(Dots(left, index, right, gather, tensors.dtype_of(left)))
     expected = (left[rows] * right[sources % 6]).sum(2) * torch.tensor([1, 0, 0, 1, 1])[:, None]
     torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)

@@ -139,7 +139,9 @@ def events(monkeypatch):
     monkeypatch.setattr(
         launcher, "flag_for", lambda chip, device: flag.flag_for(chip, torch.device("cuda", 0))
     )
-    monkeypatch.setattr(launcher, "launch", lambda step, addresses, variant: step.kernel(log, addresses))
+    monkeypatch.setattr(
+        launcher, "launch", lambda step, numbers, addresses, variant: step.kernel(log, addresses)
+    )
     return log
 
 
@@ -149,7 +151,7 @@ def _update(check):
     recipe.launch(lambda log, addresses: log.append("prepare"), 1)
     recipe.await_check()
     recipe.launch(lambda log, addresses: log.append("write"), 1)
-    launcher.run(recipe, H100, torch.device("cpu"))
+    launcher._start(recipe, H100, torch.device("cpu"), 0, [()] * 3, [()])
 
 
 def test_one_wait_for_the_check_alone_and_no_write_before_it(events):

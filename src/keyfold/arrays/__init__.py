@@ -1,17 +1,16 @@
 """The one place that tells NumPy from PyTorch."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from keyfold.arrays import ndarrays
+from keyfold.arrays.layout import Fields, Layout, Shape
 from keyfold.core.dtypes import DType
 
 Array: TypeAlias = Any  # a NumPy array or a tensor; PyTorch is optional, so its type cannot be named
-Shape: TypeAlias = tuple[int, ...]
-Layout: TypeAlias = tuple[Any, Shape, Shape]  # type, shape and strides, in the library's own terms
 
 
 class Library(Hashable, Protocol):
@@ -33,8 +32,8 @@ class Library(Hashable, Protocol):
 
     def device_type(self, array: Array) -> str: ...
     def layout(self, array: Array) -> Layout: ...
-    def decode(self, layout: Layout) -> tuple[DType, Shape, bool]:
-        """The type, the strides in bytes, and whether the byte order is foreign."""
+    def device_of(self, array: Array) -> Any:
+        """None for NumPy."""
 
     def address(self, array: Array) -> int: ...
     def empty(self, like: Array, shape: Shape, dtype: DType) -> Array: ...
@@ -42,6 +41,13 @@ class Library(Hashable, Protocol):
         """A dense array whose axes lie in memory in the same order."""
 
     def full(self, like: Array, shape: Shape, value: complex, dtype: DType) -> Array: ...
+    def scalar(self, like: Array, value: complex, dtype: DType) -> Array:
+        """A 0-d array that nothing will write to."""
+
+    def bits(self, value: complex, dtype: DType) -> tuple[int, int]:
+        """Of the real and the imaginary part, as signed integers."""
+
+    def broadcast(self, array: Array, shape: Shape) -> Array: ...
     def arange(self, like: Array, stop: int) -> Array: ...
     def repeat_positions(self, counts: Array, total: int) -> Array:
         """Each position of `counts`, as int64, repeated that often. `total` is their sum."""
@@ -56,7 +62,7 @@ class Library(Hashable, Protocol):
     def to_host(self, array: Array) -> Any:
         """The values as a NumPy array."""
 
-    def is_traced(self, arrays: Sequence[Array]) -> bool:
+    def is_traced(self, arrays: Sequence[Array], gradients: bool = True) -> bool:
         """Whether gradients, a transform or a compiler must see a call on these arrays."""
 
     def may_wait(self, array: Array, invalid: str) -> bool:
@@ -67,12 +73,34 @@ class Library(Hashable, Protocol):
         """`array` is the caller's own, not what `adopt` made of it."""
 
     def mark_written(self, array: Array) -> None: ...
+    def step(self, function: Callable[..., Any], *args: Any, writes: bool = False) -> Any:
+        """`function(*args)`, which a prepared call repeats without looking inside."""
+
+    # For prepared calls. `name_of` names a constant in generated code.
+    HANDLE: str  # the expression for the address of the C object behind the array `{}`
+
+    def fields(self, array: Array, handle: int, read: Callable[..., Any]) -> Fields:
+        """Each as `read(value, its address)`, or as `read(value, handle, a C function that tells it)`."""
+
+    def conditions(self, array: Array, name: str, name_of: Callable[[Any], str]) -> list[str]:
+        """That another array of its type differs at most in its `fields`; none if that cannot be told."""
+
+    def state_conditions(self, name_of: Callable[[Any], str]) -> list[str]:
+        """That the library is in the same modes as now."""
+
+
+class StandIn:
+    """An array of a call that is being recorded."""
+
+    library: Any
 
 
 def library(value: Any) -> Library:
     """The library of an array. Lists and scalars belong to NumPy."""
     # Nothing is remembered here: Dynamo would guard on it, and compile each function twice.
-    if type(value) is np.ndarray or not is_tensor(value):
+    if issubclass(type(value), StandIn):
+        return value.library
+    if not is_tensor(value):
         return ndarrays
     import keyfold.arrays.tensors
 
@@ -89,5 +117,5 @@ def is_array(value: Any) -> bool:
 
 def unbroadcast(array: Array) -> Array:
     """The view of `array` in which every axis that only repeats has length one."""
-    strides = library(array).layout(array)[2]
+    strides = library(array).layout(array).strides
     return array[(*(slice(None) if stride else slice(1) for stride in strides), ...)]

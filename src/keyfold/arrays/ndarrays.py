@@ -1,20 +1,22 @@
 """The `Library` of NumPy arrays."""
 
-import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from keyfold.arrays import foreign
+from keyfold.arrays.layout import Fields, Layout
 from keyfold.core.dtypes import BFLOAT16, BY_NAME, COMPLEX128, FLOAT64, INT64, UINT64, DType
 
 xp = np
+HANDLE = "id({})"
 
-_DATA_FIELD = object.__basicsize__
-_read_pointer = ctypes.c_size_t.from_address
+# Fields of `PyArrayObject`, which NumPy's ABI fixes.
+_DATA, _SHAPE, _STRIDES, _FLAGS = (object.__basicsize__ + 8 * place for place in (0, 2, 3, 6))
+_FLAG_WRITEABLE = 0x400
 
 
 def adopt(value: Any, name: str, like: Any = None) -> ndarray:
@@ -61,17 +63,16 @@ def device_type(array: ndarray) -> str:
     return "numpy"
 
 
-def layout(array: ndarray) -> tuple[Any, tuple[int, ...], tuple[int, ...]]:
-    return array.dtype, array.shape, array.strides
+def device_of(array: ndarray) -> None:
+    return None
 
 
-def decode(layout: tuple[Any, tuple[int, ...], tuple[int, ...]]) -> tuple[DType, tuple[int, ...], bool]:
-    return _from_native(layout[0]), layout[2], not layout[0].isnative
+def layout(array: ndarray) -> Layout:
+    return Layout(dtype_of(array), array.shape, array.strides, not array.dtype.isnative)
 
 
 def address(array: ndarray) -> int:
-    # The field that `PyArray_DATA` reads, fixed by NumPy's ABI. `array.ctypes.data` takes six times as long.
-    return _read_pointer(id(array) + _DATA_FIELD).value
+    return array.ctypes.data
 
 
 def empty(like: Any, shape: tuple[int, ...], dtype: DType) -> ndarray:
@@ -84,6 +85,21 @@ def empty_like(array: ndarray) -> ndarray:
 
 def full(like: Any, shape: tuple[int, ...], value: complex, dtype: DType) -> ndarray:
     return np.full(shape, value, native(dtype))
+
+
+def scalar(like: Any, value: complex, dtype: DType) -> ndarray:
+    return full(like, (), value, dtype)
+
+
+def bits(value: complex, dtype: DType) -> tuple[int, int]:
+    parts = full(None, (1,), value, dtype).view(f"i{dtype.real.itemsize}").tolist()
+    return parts[0], parts[-1]
+
+
+def broadcast(array: ndarray, shape: tuple[int, ...]) -> ndarray:
+    if array.ndim:
+        return np.broadcast_to(array, shape)
+    return ndarray(shape, array.dtype, array, 0, (0,) * len(shape))  # in a tenth of the time
 
 
 def arange(like: Any, stop: int) -> ndarray:
@@ -119,7 +135,7 @@ def to_host(array: ndarray) -> ndarray:
     return array
 
 
-def is_traced(arrays: Sequence[Any]) -> bool:
+def is_traced(arrays: Sequence[Any], gradients: bool = True) -> bool:
     return False
 
 
@@ -141,3 +157,27 @@ def check_writable(array: ndarray, name: str) -> None:
 
 def mark_written(array: ndarray) -> None:
     """NumPy keeps no version counter."""
+
+
+def step(function: Callable[..., Any], *args: Any, writes: bool = False) -> Any:
+    return function(*args)
+
+
+def fields(array: ndarray, handle: int, read: Callable[..., Any]) -> Fields:
+    def vector(values: tuple[int, ...], field: int) -> tuple[int, ...]:
+        start = read(0, handle + field)
+        return tuple(read(value, start + 8 * axis) for axis, value in enumerate(values))
+
+    known = layout(array)._replace(shape=vector(array.shape, _SHAPE), strides=vector(array.strides, _STRIDES))
+    flags = read(array.flags.num, handle + _FLAGS, narrow=True)
+    return Fields(known, read(address(array), handle + _DATA), None, flags & _FLAG_WRITEABLE)
+
+
+def conditions(array: ndarray, name: str, name_of: Callable[[Any], str]) -> list[str]:
+    return [f"{name}.dtype == {name_of(array.dtype)}", f"{name}.ndim == {array.ndim}"] * (
+        type(array) is ndarray
+    )
+
+
+def state_conditions(name_of: Callable[[Any], str]) -> list[str]:
+    return []

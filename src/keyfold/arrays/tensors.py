@@ -1,5 +1,9 @@
 """The `Library` of PyTorch tensors."""
 
+import ctypes
+import functools
+import mmap
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +15,12 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from keyfold.arrays import foreign, ndarrays
+from keyfold.arrays.layout import Fields, Layout
 from keyfold.core.dtypes import BFLOAT16, BY_NAME, FLOAT32, FLOAT64, INT64, UINT64, DType
 
 xp = torch
+HANDLE = "{}._cdata"
+step = ndarrays.step
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 NATIVE = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
@@ -111,13 +118,13 @@ def device_type(array: Tensor) -> str:
     return "cpu" if array.is_cpu else array.device.type
 
 
-def layout(array: Tensor) -> tuple[Any, tuple[int, ...], tuple[int, ...]]:
-    return array.dtype, array.shape, array.stride()
+def device_of(array: Tensor) -> torch.device:
+    return array.device
 
 
-def decode(layout: tuple[Any, tuple[int, ...], tuple[int, ...]]) -> tuple[DType, tuple[int, ...], bool]:
-    dtype = _FROM_NATIVE[layout[0]]
-    return dtype, tuple(stride * dtype.itemsize for stride in layout[2]), False
+def layout(array: Tensor) -> Layout:
+    dtype = dtype_of(array)
+    return Layout(dtype, array.shape, tuple([stride * dtype.itemsize for stride in array.stride()]))
 
 
 def address(array: Tensor) -> int:
@@ -128,11 +135,19 @@ def address(array: Tensor) -> int:
 
 
 def empty(like: Tensor, shape: tuple[int, ...], dtype: DType) -> Tensor:
-    return torch.empty(size=shape, dtype=NATIVE[dtype], device=like.device)  # by keyword it parses faster
+    return _on_huge_pages(torch.empty(size=shape, dtype=NATIVE[dtype], device=like.device))
 
 
 def empty_like(array: Tensor) -> Tensor:
-    return torch.empty_like(array)
+    return _on_huge_pages(torch.empty_like(array))
+
+
+def _on_huge_pages(fresh: Tensor) -> Tensor:
+    """Faults on small pages can take longer than a kernel. NumPy asks for huge ones; PyTorch does not."""
+    if type(fresh) is Tensor and fresh.nbytes >= 4 << 20 and fresh.is_cpu and sys.platform == "linux":
+        start = fresh.data_ptr() & -mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(fresh.nbytes), mmap.MADV_HUGEPAGE)
+    return fresh
 
 
 def full(like: Tensor, shape: tuple[int, ...], value: complex, dtype: DType) -> Tensor:
@@ -141,6 +156,21 @@ def full(like: Tensor, shape: tuple[int, ...], value: complex, dtype: DType) -> 
         # `torch.full` refuses a value that it would have to round to the largest number or to infinity.
         return torch.full(shape, value, dtype=torch.float64, device="cpu").to(native).to(like.device)
     return torch.full(shape, value, dtype=native, device=like.device)
+
+
+def scalar(like: Tensor, value: complex, dtype: DType) -> Tensor:
+    return full(like, (), value, dtype)
+
+
+def bits(value: complex, dtype: DType) -> tuple[int, int]:
+    with torch._C._DisableTorchDispatch():
+        made = full(torch.empty(0, device="cpu"), (1,), value, dtype)
+        parts = made.view(getattr(torch, f"int{8 * dtype.real.itemsize}")).tolist()
+    return parts[0], parts[-1]
+
+
+def broadcast(array: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return array.expand(shape)
 
 
 def arange(like: Tensor, stop: int) -> Tensor:
@@ -254,3 +284,60 @@ def check_recordable(target: Tensor) -> None:
 
 def mark_written(array: Tensor) -> None:
     torch._C._increment_version((array,))
+
+
+def fields(array: Tensor, handle: int, read: Callable[..., Any]) -> Fields:
+    """Through the functions of PyTorch's stable C interface."""
+
+    def asked(value: int, name: str) -> Any:
+        function = getattr(_c_interface(), f"aoti_torch_get_{name}")
+        return read(value, handle, ctypes.cast(function, ctypes.c_void_p).value)
+
+    def vector(values: Sequence[int], name: str, scale: int) -> tuple[int, ...]:
+        return tuple(read(value, asked(0, name) + 8 * axis) * scale for axis, value in enumerate(values))
+
+    dtype, held = dtype_of(array), asked(array.untyped_storage().nbytes(), "storage_size")
+    known = Layout(dtype, vector(array.shape, "sizes", 1), vector(array.stride(), "strides", dtype.itemsize))
+    room = held - asked(int(array.storage_offset()), "storage_offset") * dtype.itemsize
+    return Fields(known, asked(array.data_ptr(), "data_ptr"), room)
+
+
+@functools.cache
+def _c_interface() -> Any:
+    return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+
+
+_guards: dict[Any, Any] = {}
+
+
+def conditions(array: Tensor, name: str, name_of: Callable[[Any], str]) -> list[str]:
+    """Dynamo's own guard, which also covers every transform and mode that the dispatcher knows of."""
+    if array.layout is not torch.strided or array.is_nested or is_traced([array], gradients=False):
+        return []
+    if type(array).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return []
+    sets = (
+        torch._C._dispatch_keys(array),
+        torch._C._dispatch_tls_local_include_set(),
+        torch._C._dispatch_tls_local_exclude_set(),
+    )
+    key = (
+        type(array),
+        array.dtype,
+        array.device,
+        array.ndim,
+        array.requires_grad,
+        *(each.raw_repr() for each in sets),
+    )
+    if key not in _guards:
+        guards: Any = torch._C._dynamo.guards
+        free = [[None] * array.ndim]
+        guard = guards.TensorGuards(array, dynamic_dims_sizes=free, dynamic_dims_strides=free)
+        _guards.setdefault(key, guard.check)
+    modes = [f"{name_of(torch.is_grad_enabled)}() is {torch.is_grad_enabled()}"] * array.requires_grad
+    return [f"{name_of(_guards[key])}({name})", *modes]
+
+
+def state_conditions(name_of: Callable[[Any], str]) -> list[str]:
+    threads = f"{name_of(torch.get_num_threads)}() == {torch.get_num_threads()}"
+    return [f"{name_of(forward_ad)}._current_level < 0", threads]

@@ -21,7 +21,7 @@ from keyfold.bench.workloads.messages import Messages
 from keyfold.bench.workloads.programs import EmbeddingTable, GraphNetwork
 from keyfold.bench.workloads.rows import Rows, SmallRows
 from keyfold.bench.workloads.stand_in import StandIn
-from keyfold.ops.arguments import SCATTER_REDUCTIONS
+from keyfold.core.reductions import SCATTER_REDUCTIONS
 
 Cases: TypeAlias = Iterator[tuple[str, Any]]
 _QUICK_CASES = 2

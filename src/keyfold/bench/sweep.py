@@ -9,7 +9,7 @@ from keyfold.bench.workload import Workload
 from keyfold.bench.workloads.counts import Counts
 from keyfold.bench.workloads.elements import Elements
 from keyfold.bench.workloads.rows import AlternatingRows, Rows
-from keyfold.ops.arguments import SCATTER_REDUCTIONS
+from keyfold.core.reductions import SCATTER_REDUCTIONS
 
 _ELEMENTS = 2**24  # of a source, unless its length is what varies
 _WIDTHS = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 31, 32, 33, 64, 100, 127, 128, 129, 256, 300, 1023, 1024, 4096)

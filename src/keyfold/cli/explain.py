@@ -5,7 +5,7 @@ from typing import Any
 
 import keyfold
 from keyfold.core.dtypes import BY_NAME
-from keyfold.ops.arguments import SCATTER_REDUCTIONS
+from keyfold.core.reductions import SCATTER_REDUCTIONS
 
 _BY_ELEMENT = ("scatter", "scatter_add", "scatter_reduce")
 _BY_ROW = ("index_add", "index_reduce", "scatter_add_with_sorted")

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from keyfold import backends
-from keyfold.arrays import Array, Layout, Library, is_array, unbroadcast
-from keyfold.backends import Backend, writes
+from keyfold.arrays import Array, Library, is_array, library, unbroadcast
+from keyfold.arrays.layout import byte_range, overlaps_itself
+from keyfold.backends import Backend
+from keyfold.core import lowering, settings
 from keyfold.core.dtypes import INT64
 from keyfold.core.errors import MAX_SIZE, BadData, diagnose
 from keyfold.core.forks import between_forks
-from keyfold.core.layout import Form, Operand, fold
 from keyfold.core.problem import (
+    MAX_BINS,
     Dots,
     Extent,
     Fresh,
@@ -25,201 +27,187 @@ from keyfold.core.problem import (
     Take,
     held_array,
     indices_of,
+    keys_of,
 )
+from keyfold.core.spec import Buffers
 from keyfold.groups import Groups
+from keyfold.prepared.calls import prepared
+from keyfold.prepared.symbols import greatest
 
 
+def solve(lib: Library, problem: Problem, *data: Array) -> Any:
+    """Solve a problem. `data` are its arrays that may be traced, or None."""
+    if lib.is_traced(data):
+        import keyfold.torch  # registers the custom ops; Dynamo runs an import for real while it traces
+
+        return lib.step(keyfold.torch.solve, problem, data, writes=getattr(problem, "in_place", False))
+    return execute(problem)
+
+
+@prepared
 @between_forks
-def execute(lib: Library, problem: Problem, like: Array) -> Any:
-    """Solve a problem on plain arrays, which are on the device of `like`."""
+def execute(problem: Problem) -> Any:
+    """Solve a problem on plain arrays."""
+    like = held_array(indices_of(problem)[0])
+    lib = library(like)
     backend = backends.select(lib.device_type(like))
     if backend is None:
-        return _through_cpu(lib, problem, like)
+        return _through_cpu(problem, like)
     try:
-        return _STEPS[type(problem)](lib, backend, problem)
+        return _SOLVERS[type(problem)](lib, backend, problem)
     except BadData:
         raise diagnose(problem) from None
 
 
+def _run(backend: Backend, lowered: lowering.Lowered) -> Any:
+    spec, buffers = lowered
+    plan = backend.plan(spec)
+    if settings.current.get().explains and spec.kind not in ("extent", "ravel") and not spec.measures:
+        raise backends.Planned(backend.NAME, plan)  # the others only prepare the plan that is asked for
+    return backend.run(plan, buffers)
+
+
+def _filled(backend: Backend, lowered: lowering.Lowered) -> Buffers:
+    _run(backend, lowered)
+    return lowered[1][0]
+
+
 def _scatter(lib: Library, backend: Backend, problem: Scatter) -> Any:
     target = problem.target
-    if isinstance(target, Fresh):
-        out = lib.empty(problem.src, target.shape, target.dtype)
-    else:
-        out = target if problem.in_place else lib.empty_like(target)
-    arg = lib.full(out, out.shape, -1, INT64) if problem.return_arg else None
-    try:
-        _scatter_into(lib, backend, problem, out, arg)
-    except KeyboardInterrupt:  # which waits for a kernel to end
-        lib.mark_written(out)
-        raise
     if problem.in_place:
-        lib.mark_written(out)
+        lowered = lowering.scatter(lib, _apart_from_target(lib, backend, problem), target, None)
+        try:
+            _run(backend, lowered)
+        except KeyboardInterrupt:  # which waits for a kernel to end
+            lib.mark_written(target)
+            raise
+        lib.mark_written(target)
+        return target
+    out = (
+        lib.empty(problem.src, target.shape, target.dtype)
+        if type(target) is Fresh
+        else lib.empty_like(target)
+    )
+    arg = lib.full(out, out.shape, -1, INT64) if problem.return_arg else None
+    _run(backend, lowering.scatter(lib, problem, out, arg))
     return out if arg is None else (out, arg)
 
 
-def _scatter_into(lib: Library, backend: Backend, problem: Scatter, out: Array, arg: Array) -> None:
-    index, gather, weights, layout = problem.index, problem.gather, problem.weights, lib.layout(out)
-    form = fold(
-        lib,
-        problem.dim,
-        index.entries(problem.dim),
-        layout,
-        lib.layout(problem.src),
-        _index_layout(lib, index),
-        layout if problem.in_place else None if type(problem.target) is Fresh else lib.layout(problem.target),
-        gather and _index_layout(lib, gather),
-        None if weights is None else lib.layout(weights),
-    )
-    if problem.in_place:
-        if form.out_overlaps_itself:
-            raise ValueError("the target overlaps itself, as an expanded array does; copy it first")
-        if _reads_target(lib, problem, form):
-            if gather and form.entries < form.rows:
-                problem = _with_rows_taken(lib, backend, problem, gather)
-            inputs = _map_arrays(replace(problem, target=None), lambda array: _snapshot(lib, array))
-            return _scatter_into(lib, backend, replace(inputs, target=out), out, arg)
-    if form.spare_axis is None:
-        return backend.scatter(lib, problem, form, out, arg)
-    if (
-        problem.in_place
-        and index.invalid != "skip"
-        and index.is_elementwise
-        and writes.postponed.get() is None  # else the whole has been checked
-        and lib.may_wait(out, index.invalid)
-    ):
-        # A later slice must not find a bad index after an earlier one has written.
-        low, high = backend.bounds(lib, replace(index, values=unbroadcast(index.values).reshape(-1)))
-        if low < 0 or high >= index.size:
-            raise BadData
-    if problem.in_place:
-        problem = replace(problem, index=_with_keys(index), gather=gather and _with_keys(gather))
-    cuts = _slices(form.spare_axis, out)
+def _apart_from_target(lib: Library, backend: Backend, problem: Scatter) -> Scatter:
+    """The problem on copies of its inputs, if any overlaps the target."""
 
-    def each_slice() -> None:
-        for cut in cuts:
-            _scatter_into(
-                lib, backend, _map_arrays(problem, cut), cut(out), None if arg is None else cut(arg)
-            )
+    def span(array: Array) -> tuple[int, int]:
+        low, high = byte_range(lib.layout(array))
+        return lib.address(array) + low, lib.address(array) + high
 
-    return writes.together(each_slice) if problem.in_place else each_slice()
-
-
-def _with_keys(index: Index) -> Index:
-    """Segments make their keys on demand, which neither happens nor lasts while writes are postponed."""
-    is_segments = isinstance(index.values, Groups) and index.values._order is None
-    return replace(index, values=index.array, ignore=-1) if is_segments else index
-
-
-def _reads_target(lib: Library, problem: Scatter, form: Form) -> bool:
-    start = lib.address(problem.target)
-    low, high = start + form.out.low, start + form.out.high
-    inputs: tuple[tuple[Array, Operand | None], ...] = (
-        (problem.src, form.src),
-        (problem.index.values, form.index),
-        (problem.gather and problem.gather.values, form.gather),
-        (problem.weights, form.weights),
-    )
-    for array, operand in inputs:
-        if operand and low - operand.high < lib.address(array) < high - operand.low:
-            return True
-    return False
+    if overlaps_itself(lib.layout(problem.target)):
+        raise ValueError("the target overlaps itself, as an expanded array does; copy it first")
+    gather, (low, high) = problem.gather, span(problem.target)
+    inputs = problem.src, problem.weights, problem.index.values, gather and gather.values
+    # One comparison each, so that the path does not depend on which array lies lower.
+    gaps = (greatest(low - b, a - high) for a, b in (span(each) for each in inputs if is_array(each)))
+    if all(gap >= 0 for gap in gaps):
+        return problem
+    if gather and problem.index.entries() < gather.size:
+        problem = _with_rows_taken(lib, backend, problem, gather)
+    copies = _map_arrays(replace(problem, target=None), lambda each: _snapshot(lib, each))
+    return replace(copies, target=problem.target)
 
 
 def _with_rows_taken(lib: Library, backend: Backend, problem: Scatter, gather: Index) -> Scatter:
     """The problem on only the rows that it gathers, since the whole source may be as large as the target."""
     digits = [gather]
     if problem.index.ignore is not None:  # a leading digit that is 0, or ignored where the index drops
-        kept = backend.ravel(lib, Ravel((replace(problem.index, invalid="skip", ascends=False),)))
+        kept = _ravel(lib, backend, Ravel((replace(problem.index, invalid="skip", ascends=False),)))
         digits.insert(0, Index(kept.clip(None, 0), 1, gather.name, gather.shape, "skip", -1))
-    keys = backend.ravel(lib, Ravel(tuple(digits)))
-    rows = _take(
-        lib,
-        backend,
-        Take(problem.src, problem.dim, replace(gather, values=keys, invalid="skip", ignore=None)),
-    )
+    keys = _ravel(lib, backend, Ravel(tuple(digits)))
+    checked = Index(keys, gather.size, gather.name, gather.shape, "skip")
+    rows = _take(lib, backend, Take(problem.src, problem.dim, checked))
     places = lib.xp.where(keys < 0, -1, lib.arange(keys, len(keys)))
-    return replace(problem, src=rows, gather=Index(places, len(keys), gather.name, gather.shape, "skip"))
+    return replace(problem, src=rows, gather=replace(checked, values=places, size=len(keys)))
 
 
 def _snapshot(lib: Library, array: Array) -> Array:
-    return lib.xp.broadcast_to(lib.copy(unbroadcast(array)), array.shape)
+    return lib.broadcast(lib.copy(unbroadcast(array)), array.shape)
 
 
 def _take(lib: Library, backend: Backend, problem: Take) -> Array:
     src, dim = problem.src, problem.dim
     shape = (*src.shape[:dim], problem.index.entries(dim), *src.shape[dim + 1 :])
     out = lib.empty(src, shape, lib.dtype_of(src))
-    _take_into(lib, backend, problem, out)
-    return out
-
-
-def _take_into(lib: Library, backend: Backend, problem: Take, out: Array) -> None:
-    layouts = lib.layout(out), lib.layout(problem.src), _index_layout(lib, problem.index)
-    form = fold(lib, problem.dim, out.shape[problem.dim], *layouts)
-    if form.spare_axis is None:
-        return backend.take(lib, problem, form, out)
-    for cut in _slices(form.spare_axis, out):
-        _take_into(lib, backend, _map_arrays(problem, cut), cut(out))
-
-
-def _dots(lib: Library, backend: Backend, problem: Dots) -> Array:
-    out = lib.empty(problem.left, (problem.index.entries(), problem.left.shape[1]), problem.dtype)
-    backend.dots(lib, problem, out)
+    _run(backend, lowering.take(lib, problem, out))
     return out
 
 
 def _histogram(lib: Library, backend: Backend, problem: Histogram) -> Array:
-    first, dims = problem.inputs[0], problem.dims
-    if len(first.shape) == len(dims) == len(problem.inputs) == 1 and not isinstance(first.values, Groups):
-        return backend.histogram(lib, problem)
-    shape = first.array.shape
+    shape, dims = problem.inputs[0].shape, problem.dims
     kept = [axis for axis in range(len(shape)) if axis not in dims]
-    batch_shape = [shape[axis] for axis in kept]
-    flat_shape = math.prod(batch_shape), math.prod([shape[axis] for axis in dims])
+    batch = [shape[axis] for axis in kept]
+    if kept or len(dims) != 1:
+        flat = math.prod(batch), math.prod([shape[axis] for axis in dims])
+        inputs = tuple(replace(index, values=keys_of(index)) for index in problem.inputs)
+        problem = _map_arrays(
+            replace(problem, inputs=inputs),
+            lambda array: (lib.permute(array, (*kept, *dims)) if kept else array).reshape(flat[not kept :]),
+        )
+    if problem.grows:
+        table = _count_to_extent(lib, backend, problem)
+    else:
+        table = _filled(backend, lowering.histogram(lib, problem)).out
+    bins = table.shape[-1:] if problem.grows else [index.size for index in problem.inputs]
+    return table if table.ndim == len(batch) + len(bins) else table.reshape(*batch, *bins)
 
-    def flatten(array: Array) -> Array:
-        return (lib.permute(array, (*kept, *dims)) if kept else array).reshape(flat_shape)
 
-    inputs = tuple(
-        [Index(flatten(i.array), i.size, i.name, i.shape, i.invalid, i.ignore) for i in problem.inputs]
-    )
-    weights = None if problem.weights is None else flatten(problem.weights)
-    table = backend.histogram(lib, Histogram(inputs, (1,), weights, problem.dtype, problem.grows))
-    bins = table.shape[1:] if problem.grows else [index.size for index in inputs]
-    return table.reshape(*batch_shape, *bins)
+def _count_to_extent(lib: Library, backend: Backend, problem: Histogram) -> Array:
+    """Where the back end can guess the length, one pass both counts and finds the largest value."""
+    (index,), length = problem.inputs, None
+
+    def counted(size: int, invalid: str, measures: bool) -> tuple[Array, Any]:
+        sized = replace(index, size=greatest(size, index.size), invalid=invalid)
+        lowered = lowering.histogram(lib, replace(problem, inputs=(sized,)), measures)
+        return lowered[1][0].out, _run(backend, lowered)
+
+    def sampled(step: int) -> int:
+        return _extent(lib, backend, Extent(replace(index, values=index.values[..., ::step], invalid="skip")))
+
+    spec, _ = lowering.extent(lib, index)
+    counts = problem.weights is None and problem.dtype is INT64
+    if not settings.current.get().explains and (guess := backend.guess_length(spec, counts, sampled)):
+        table, length = counted(guess, "raise", True)
+        if length is not None and length <= table.shape[-1]:
+            used = table[..., : greatest(length, index.size)]
+            return used if table.ndim == 1 and 8 * length > 7 * guess else lib.copy(used)
+    length = _extent(lib, backend, Extent(index)) if length is None else length
+    if length > MAX_BINS:
+        raise BadData
+    return counted(length, "skip", False)[0]
 
 
 def _extent(lib: Library, backend: Backend, problem: Extent) -> int:
-    low, high = backend.bounds(lib, problem.index)
-    if high >= MAX_SIZE or (low < 0 and problem.index.invalid != "skip"):
+    extent = _run(backend, lowering.extent(lib, problem.index))
+    if extent > MAX_SIZE:
         raise BadData
-    return max(high + 1, 0)
+    return extent
 
 
-_STEPS: dict[type, Callable[[Library, Backend, Any], Any]] = {
+def _ravel(lib: Library, backend: Backend, problem: Ravel) -> Array:
+    return _filled(backend, lowering.ravel(lib, problem.indices)).out
+
+
+def _group(lib: Library, backend: Backend, problem: Group) -> Groups:
+    made = _filled(backend, lowering.group(lib, problem.index))
+    return Groups.trusted(made.offsets, made.order, made.out)
+
+
+_SOLVERS: dict[type, Callable[[Library, Backend, Any], Any]] = {
     Scatter: _scatter,
     Take: _take,
-    Dots: _dots,
+    Dots: lambda lib, backend, problem: _filled(backend, lowering.dots(lib, problem)).out,
     Histogram: _histogram,
     Extent: _extent,
-    Ravel: lambda lib, backend, problem: backend.ravel(lib, problem),
-    Group: lambda lib, backend, problem: backend.group(lib, problem.index),
+    Ravel: _ravel,
+    Group: _group,
 }
-
-
-def _index_layout(lib: Library, index: Index) -> Layout | None:
-    return None if isinstance(index.values, Groups) else lib.layout(index.values)
-
-
-def _slices(axis: int, out: Array) -> list[Callable[[Array], Array]]:
-    """For each position along `axis`, a function that cuts it from any array that has the axis."""
-
-    def at(position: int) -> Callable[[Array], Array]:
-        where = (slice(None),) * axis + (slice(position, position + 1),)
-        return lambda array: array[where] if array.ndim > 1 and array.shape[axis] > 1 else array
-
-    return [at(position) for position in range(out.shape[axis])]
 
 
 def _map_arrays(value: Any, function: Callable[[Array], Array], groups: bool = False) -> Any:
@@ -230,25 +218,13 @@ def _map_arrays(value: Any, function: Callable[[Array], Array], groups: bool = F
         return tuple(_map_arrays(item, function, groups) for item in value)
     if isinstance(value, Groups) and groups:
         return Groups.trusted(*_map_arrays(value._parts(), function))
-    if isinstance(value, Problem | Index) and is_dataclass(value):
-        return type(value)(
-            *(_map_arrays(getattr(value, each.name), function, groups) for each in fields(value))
-        )
+    if isinstance(value, Problem | Index):
+        return type(value)(*(_map_arrays(getattr(value, name), function, groups) for name in value.__slots__))
     return value
 
 
-def _through_cpu(lib: Library, problem: Problem, like: Array) -> Any:
-    hosted = _map_arrays(problem, lambda array: array.cpu(), groups=True)
-    result = execute(lib, hosted, held_array(indices_of(hosted)[0]))
+def _through_cpu(problem: Problem, like: Array) -> Any:
+    result = execute(_map_arrays(problem, lambda array: array.cpu(), groups=True))
     if isinstance(problem, Scatter) and problem.in_place:
         return problem.target.copy_(result)  # type: ignore[union-attr]
     return _map_arrays(result, lambda array: array.to(like.device), groups=True)
-
-
-def solve(lib: Library, problem: Problem, *data: Array) -> Any:
-    """Solve a problem. `data` are its arrays that may be traced, or None; the first gives the device."""
-    if lib.is_traced(data):
-        import keyfold.torch  # registers the custom ops; Dynamo runs an import for real while it traces
-
-        return keyfold.torch.solve(problem, data)
-    return execute(lib, problem, data[0])

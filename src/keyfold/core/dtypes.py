@@ -72,6 +72,6 @@ def common_type(first: DType, second: DType) -> DType | None:
     return None
 
 
-def position_type(limit: int) -> DType:
-    """The type in which keyfold stores keys and positions up to `limit`."""
-    return INT32 if limit < 1 << 31 else INT64
+def position_type(*limits: int) -> DType:
+    """The type in which keyfold stores keys and positions up to these limits."""
+    return INT32 if all(limit < 1 << 31 for limit in limits) else INT64

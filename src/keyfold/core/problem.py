@@ -23,7 +23,7 @@ class Index:
     several indices, it is dropped if any drops it, and one that is ignored is not checked further.
     """
 
-    values: Array | Groups  # a `Groups` has at most `size` groups, and comes with "skip" and no `ignore`
+    values: Array  # or a `Groups` of at most `size` groups, with "skip" and no `ignore`
     size: int
     name: str  # the argument, for error messages
     shape: Shape  # as the caller gave it, for error messages; `(entries,)` for a `Groups`
@@ -33,24 +33,8 @@ class Index:
     ascends: bool = False  # it is bad data, whatever `invalid` is, if the entries in range do not ascend
 
     @property
-    def array(self) -> Array:
-        """The values as a plain array."""
-        values = self.values
-        return entry_keys(values, self.shape[0]) if isinstance(values, Groups) else values
-
-    @property
     def is_elementwise(self) -> bool:
         return not isinstance(self.values, Groups) and self.values.ndim > 1
-
-    @property
-    def ignores_a_key(self) -> bool:
-        """Whether a value in range may be dropped."""
-        return self.ignore is not None and 0 <= self.ignore < self.size
-
-    def keeps(self, values: Array) -> Array:
-        """Which values are keys as they stand."""
-        inside = (values >= 0) & (values < self.size)
-        return inside & (values != self.ignore) if self.ignores_a_key else inside
 
     def entries(self, dim: int = 0) -> int:
         """The length of the index along `dim` of its problem."""
@@ -161,6 +145,11 @@ def indices_of(problem: Problem) -> tuple[Index, ...]:
     if isinstance(problem, Histogram):
         return problem.inputs
     return problem.indices if isinstance(problem, Ravel) else (problem.index,)
+
+
+def keys_of(index: Index) -> Array:
+    """The values as a plain array, which segments have to make."""
+    return entry_keys(index.values, index.shape[0]) if isinstance(index.values, Groups) else index.values
 
 
 def held_array(index: Index) -> Array:

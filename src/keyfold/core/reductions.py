@@ -25,30 +25,45 @@ class Reduction:
     identity: float  # for integers, an infinity stands for the end of the type's range
     merge: str  # the reduction that joins unfinished partial results
     fill: float = 0  # what an empty group gives by default
+    on_bool: str | None = None  # the reduction that computes it in that type, if another does
     selects: bool = False  # the result is one of the terms, so nothing is rounded on the way
     compares: bool = False  # undefined for complex numbers
     divides: bool = False  # by the number of terms
+    overwrites: bool = False  # the last term wins, whatever it is
+    needs_floats: bool = False
+    is_linear: bool = False  # a sum, perhaps divided afterwards
+    is_own_state: bool = False  # more terms can join a finished result
+
+    @property
+    def picks(self) -> bool:
+        """Whether a term wins by its value, and so has a position to return."""
+        return self.selects and self.compares
+
+    @property
+    def wraps(self) -> bool:
+        """Whether integer terms may wrap first, and give what wrapping last would."""
+        return not (self.compares or self.divides)
 
 
 REDUCTIONS = {
     reduction.name: reduction
     for reduction in (
-        Reduction("sum", 0, "sum"),
-        Reduction("prod", 1, "prod", fill=1),
-        Reduction("mean", 0, "sum", divides=True),
-        Reduction("amin", math.inf, "amin", selects=True, compares=True),
-        Reduction("amax", -math.inf, "amax", selects=True, compares=True),
-        Reduction("logsumexp", -math.inf, "logsumexp", fill=-math.inf, compares=True),
-        Reduction("replace", 0, "replace", selects=True),
+        Reduction("sum", 0, "sum", on_bool="amax", is_linear=True, is_own_state=True),
+        Reduction("prod", 1, "prod", fill=1, on_bool="amin", is_own_state=True),
+        Reduction("mean", 0, "sum", on_bool="amin", divides=True, is_linear=True),
+        Reduction("amin", math.inf, "amin", selects=True, compares=True, is_own_state=True),
+        Reduction("amax", -math.inf, "amax", selects=True, compares=True, is_own_state=True),
+        Reduction("logsumexp", -math.inf, "logsumexp", fill=-math.inf, compares=True, needs_floats=True),
+        Reduction("replace", 0, "replace", selects=True, overwrites=True),
     )
 }
+# What `reduce=` takes: in `aggregate`, and where there is a target of any type.
+AGGREGATIONS = tuple(name for name, facts in REDUCTIONS.items() if not facts.overwrites)
+SCATTER_REDUCTIONS = tuple(name for name in AGGREGATIONS if not REDUCTIONS[name].needs_floats)
 
 
 def on_type(reduce: str, result: DType) -> str:
-    """The reduction that computes `reduce` in the type: on bool, sum is `or`; prod and mean are `and`."""
-    if result is BOOL:
-        return {"sum": "amax", "prod": "amin", "mean": "amin"}.get(reduce, reduce)
-    return reduce
+    return (result is BOOL and REDUCTIONS[reduce].on_bool) or reduce
 
 
 def term_type(reduce: str, result: DType, src: DType, weights: DType | None = None) -> DType:
@@ -60,7 +75,7 @@ def term_type(reduce: str, result: DType, src: DType, weights: DType | None = No
     """
     facts, fits = REDUCTIONS[reduce], weights is None and is_lossless(src, result)
     if not result.inexact:
-        if fits or result is BOOL or not (facts.compares or facts.divides):
+        if fits or result is BOOL or facts.wraps:
             return result
         digits = max(result.digits, src.digits + (weights.digits if weights else 0))
         signed = any(dtype.kind == "i" for dtype in (result, src, weights or src))
@@ -85,7 +100,7 @@ def is_exact(reduce: str, term: DType) -> bool:
 
 def needs_hits(reduce: str, include_self: bool) -> bool:
     """Whether finishing an output takes the number of its terms, or at least whether it has any."""
-    return REDUCTIONS[reduce].divides or reduce == "replace" or not include_self
+    return REDUCTIONS[reduce].divides or REDUCTIONS[reduce].overwrites or not include_self
 
 
 def fill_is_identity(reduce: str, fill: complex) -> bool:

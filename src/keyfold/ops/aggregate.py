@@ -18,9 +18,8 @@ from keyfold.core.dtypes import (
     keeps_kind,
 )
 from keyfold.core.problem import Fresh, Scatter, Take
-from keyfold.core.reductions import REDUCTIONS
+from keyfold.core.reductions import AGGREGATIONS, REDUCTIONS
 from keyfold.ops.arguments import (
-    SCATTER_REDUCTIONS,
     check_choice,
     check_defined,
     check_flat,
@@ -35,10 +34,10 @@ from keyfold.ops.arguments import (
     replace_axis,
     with_default_size,
 )
+from keyfold.prepared.calls import prepared
 
-_REDUCTIONS = (*SCATTER_REDUCTIONS, "logsumexp")
 
-
+@prepared
 def aggregate(
     src: Any,
     index: Any,
@@ -61,9 +60,9 @@ def aggregate(
     plus one, and an empty group gives `fill`. `nan="omit"` leaves NaN terms out. `return_arg` (amin, amax)
     also returns the position of the first winning term, -1 for an empty group.
     """
-    check_choice(reduce, "reduce", _REDUCTIONS)
+    check_choice(reduce, "reduce", AGGREGATIONS)
     check_choice(nan, "nan", ("propagate", "omit"))
-    if return_arg and reduce not in ("amin", "amax"):
+    if return_arg and not REDUCTIONS[reduce].picks:
         raise ValueError(f"return_arg needs reduce='amin' or 'amax', got {reduce!r}")
     lib, like = pick_library(src, index, weights, gather)
     lazy = any_lazy(src, index, weights) and lazy_library("size", size, gather=gather, return_arg=return_arg)
@@ -81,7 +80,7 @@ def aggregate(
     entries = rows if sources is None else sources.shape[0]
     keys = read_keys(lib, index, src, size, invalid, ignore_index, entries)
     if rows is None:
-        src = lib.xp.broadcast_to(src, keys.shape)
+        src = lib.broadcast(src, keys.shape)
     if weights is not None and not is_literal(weights):
         weights = lib.adopt(weights, "weights", src)
     result = result or _default_type(lib, reduce, lib.dtype_of(src), weights, src)
@@ -98,6 +97,7 @@ def aggregate(
     return lazy.solve(problem) if lazy else solve(lib, problem, src, weights)
 
 
+@prepared
 def take(
     input: Any, index: Any, *, dim: int = 0, ignore_index: int | None = None, invalid: str = "raise"
 ) -> Array:
@@ -112,17 +112,17 @@ def take(
         raise ValueError("input must have at least one axis")
     dim = read_dim(dim, src.ndim)
     keys = read_index(lib, index, "index", src, src.shape[dim], invalid, ignore_index)
+    if keys is index or len(keys.shape) == 1:
+        return solve(lib, Take(src, dim, keys), src)
     out = solve(lib, Take(src, dim, flattened(keys)), src)
-    return (
-        out if len(keys.shape) == 1 else out.reshape((*src.shape[:dim], *keys.shape, *src.shape[dim + 1 :]))
-    )
+    return out.reshape((*src.shape[:dim], *keys.shape, *src.shape[dim + 1 :]))
 
 
 def _read_src(lib: Library, value: Any, like: Array, result: DType | None) -> Array:
     if result is not None and is_literal(value):
         return read_data(lib, value, "src", like, result)
     if type(value) is float:
-        return lib.full(like, (), value, lib.default_float())
+        return lib.scalar(like, value, lib.default_float())
     return lib.adopt(value, "src", like)
 
 
@@ -131,7 +131,7 @@ def _default_type(lib: Library, reduce: str, src: DType, weights: Any, like: Arr
     term = src if weights is None else _product_type(lib, src, _weights_type(lib, weights, src, like))
     if term.inexact or (facts.selects and (weights is None or term is BOOL)):
         return term
-    return lib.default_float() if reduce in ("mean", "logsumexp") else lib.sum_type(term)
+    return lib.default_float() if facts.divides or facts.needs_floats else lib.sum_type(term)
 
 
 def _weights_type(lib: Library, weights: Any, src: DType, like: Array) -> DType:
@@ -182,17 +182,18 @@ def _read_weights(lib: Library, value: Any, src: Array, dim: int, entries: int, 
     )
     if not fits or (given and shape[dim] != entries):
         raise ValueError(f"weights of shape {given} do not match terms of shape {terms} along dim {dim}")
-    return weights.reshape(shape)
+    return weights if len(given) == len(shape) else weights.reshape(shape)
 
 
 def _check_types(lib: Library, reduce: str, result: DType, src: Array, weights: Array) -> None:
     check_defined(reduce, result)
-    if reduce == "logsumexp" and not result.inexact:
-        raise TypeError(f"reduce='logsumexp' needs a floating dtype, got {result}")
+    facts = REDUCTIONS[reduce]
+    if facts.needs_floats and not result.inexact:
+        raise TypeError(f"reduce={reduce!r} needs a floating dtype, got {result}")
     for name, array in (("src", src), ("weights", weights)):
         given = result if array is None else lib.dtype_of(array)
         # An integer sum or product wraps alike whether its terms wrap first or not. No other result does.
-        if result.kind in "iu" and reduce in ("sum", "prod"):
+        if result.kind in "iu" and facts.wraps:
             fits = not given.inexact
         else:
             fits = (

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from keyfold.arrays import Array, Library, is_array, library, ndarrays
+from keyfold.arrays.layout import overlaps_itself
 from keyfold.core.dispatch import solve
 from keyfold.core.dtypes import INT64, DType, is_lossless
-from keyfold.core.layout import overlaps_itself
-from keyfold.core.problem import Extent, Index
+from keyfold.core.problem import Extent, Index, keys_of
 from keyfold.core.reductions import REDUCTIONS
 from keyfold.groups import Groups, adopt_groups, entry_count, entry_keys
 
-SCATTER_REDUCTIONS = ("sum", "prod", "mean", "amin", "amax")
 _SCALARS = (int, float, complex, np.generic)
 _LITERALS = (*_SCALARS, list, tuple, range)
 
@@ -41,7 +40,7 @@ def read_target(value: Any, name: str, in_place: bool, *others: Any) -> tuple[Li
 
 def check_apart(lib: Library, target: Array, name: str) -> None:
     """For a target that no back end sees whole; any other is checked when its form is found."""
-    if not lib.is_traced([lib.detach(target)]) and overlaps_itself(lib, lib.layout(target)):
+    if not lib.is_traced([target], gradients=False) and overlaps_itself(lib.layout(target)):
         raise ValueError(f"{name} overlaps itself, as an expanded array does; copy it first")
 
 
@@ -60,7 +59,7 @@ def check_defined(reduce: str, dtype: DType) -> None:
 
 
 def read_int(value: Any, name: str) -> int:
-    if type(value) is int or type(value).__name__ == "SymInt":  # a traced length must stay symbolic
+    if type(value).__name__ in ("int", "Symbol", "SymInt"):  # a recorded or traced length must stay symbolic
         return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
@@ -76,7 +75,7 @@ def read_length(value: Any, name: str) -> int:
 
 def read_dim(dim: Any, rank: int) -> int:
     """The axis counted from the front. A 0-d array has the axes 0 and -1, as in PyTorch."""
-    axis, axes = read_int(dim, "dim"), rank or 1
+    axis, axes = operator.index(read_int(dim, "dim")), rank or 1
     if not -axes <= axis < axes:
         raise IndexError(f"dim {axis} is out of range for an array of rank {rank}")
     return axis % axes
@@ -93,7 +92,7 @@ def is_literal(value: Any) -> bool:
 
 def read_scalar(value: Any, name: str, dtype: DType) -> complex:
     """A Python number that rounds to a floating `dtype`, or is exact in any other."""
-    number = value
+    number = int(value) if isinstance(value, int) else value
     if isinstance(value, np.generic):
         number = None if value.dtype.kind in "mM" else value.item()  # a time's item may be a bare count
     elif not is_scalar(value) and is_array(value) and not value.ndim:
@@ -115,7 +114,7 @@ def read_scalar(value: Any, name: str, dtype: DType) -> complex:
 def read_data(lib: Library, value: Any, name: str, like: Array, dtype: DType) -> Array:
     """`value` as an array. Python numbers take `dtype`; arrays keep their own type."""
     if is_scalar(value):
-        return lib.full(like, (), read_scalar(value, name, dtype), dtype)
+        return lib.scalar(like, read_scalar(value, name, dtype), dtype)
     if not is_literal(value):
         return lib.adopt(value, name, like)
     try:
@@ -165,6 +164,8 @@ def read_index(
 
     `entries` is the length that the call expects, which segments take as theirs.
     """
+    if type(value) is Index:  # the stand-in for torch_scatter has read it by rules of its own
+        return value
     if invalid != "raise":
         check_invalid(invalid)
     if ignore is not None:
@@ -186,6 +187,8 @@ def read_keys(
     lib: Library, index: Any, like: Array, size: Any, invalid: str, ignore: Any, entries: int | None
 ) -> Index:
     """The 1-D `index` of a new result. Without a size, pass it on to `with_default_size`."""
+    if type(index) is Index:
+        return index
     size = None if size is None else read_length(size, "size")
     keys = read_index(lib, index, "index", like, size, invalid, ignore, entries)
     check_flat(keys)
@@ -213,8 +216,8 @@ def _read_groups(
 
 
 def with_default_size(lib: Library, index: Index, given: Any) -> Index:
-    """`index`, read from `given`, sized to its largest value unless `given` was a `Groups`."""
-    if isinstance(given, Groups):
+    """`index`, read from `given`, sized to its largest value unless `given` has a size."""
+    if isinstance(given, Groups | Index):
         return index
     size = solve(lib, Extent(index), index.values)
     return Index(index.values, size, index.name, index.shape, "skip", index.ignore)  # it is checked now
@@ -228,7 +231,7 @@ def check_flat(index: Index) -> None:
 def flattened(index: Index) -> Index:
     if len(index.shape) == 1:
         return index
-    values = index.array.reshape(-1)
+    values = keys_of(index).reshape(-1)
     return Index(values, index.size, index.name, index.shape, index.invalid, index.ignore, index.wrap)
 
 

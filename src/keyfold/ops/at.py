@@ -8,10 +8,10 @@ from keyfold.arrays import Array, Library, is_tensor
 from keyfold.core.dispatch import solve
 from keyfold.core.dtypes import INT64, UINT64, keeps_kind
 from keyfold.core.errors import diagnose
-from keyfold.core.problem import Index, Ravel, Scatter
+from keyfold.core.problem import Index, Ravel, Scatter, keys_of
+from keyfold.core.reductions import REDUCTIONS, SCATTER_REDUCTIONS
 from keyfold.groups import Groups
 from keyfold.ops.arguments import (
-    SCATTER_REDUCTIONS,
     check_apart,
     check_choice,
     check_defined,
@@ -20,11 +20,13 @@ from keyfold.ops.arguments import (
     read_index,
     read_target,
 )
+from keyfold.prepared.calls import prepared
 
 # Up to this many outputs an update, copying a whole view costs less than sorting the updates.
 _COPY_RATIO = 16
 
 
+@prepared
 def at(
     array: Array,
     indices: Any,
@@ -47,7 +49,7 @@ def at(
     src = read_data(lib, values, "values", target, dtype)
     if not keeps_kind(lib.dtype_of(src), dtype):
         raise TypeError(f"values of type {lib.dtype_of(src)} do not cast to {dtype} by the same_kind rule")
-    if lib.dtype_of(src) is UINT64 and dtype.kind == "i" and reduce not in ("sum", "prod"):
+    if lib.dtype_of(src) is UINT64 and dtype.kind == "i" and not REDUCTIONS[reduce].wraps:
         src = _as_signed(lib, src, reduce)
     if isinstance(indices, tuple | slice):
         check_apart(lib, target, "array")
@@ -68,7 +70,7 @@ def at(
 
 def _as_signed(lib: Library, src: Array, reduce: str) -> Array:
     """No type holds both uint64 values and signed ones, but the greatest int64 compares as they would."""
-    if reduce == "mean":
+    if not REDUCTIONS[reduce].compares:
         raise TypeError("values of type uint64 cannot be averaged with signed ones; convert them first")
     signed = lib.cast(src, INT64)
     return lib.xp.where(signed < 0, (1 << INT64.digits) - 1, signed)
@@ -87,7 +89,8 @@ def _apply_slices(
     gap = ellipses[0] if ellipses else len(items)
     items[gap : gap + 1] = [slice(None)] * missing
     axes = [axis for axis, item in enumerate(items) if _is_key(item)]
-    view = target[(*(slice(None) if _is_key(item) else item for item in items), ...)]
+    cuts = [slice(None) if _is_key(item) else item for item in items]
+    view = target if all(each == slice(None) for each in cuts) else target[(*cuts, ...)]
     if not axes:
         return view[None], [read_index(lib, 0, "indices", target, 1, invalid)], 0
     keys = []
@@ -99,7 +102,7 @@ def _apply_slices(
         keys.append(key)
     adjacent = written[-1] - written[0] == len(written) - 1
     others = [axis for axis in range(view.ndim) if axis not in axes]
-    return lib.permute(view, axes + others), keys, axes[0] if adjacent else 0
+    return _permuted(lib, view, axes + others), keys, axes[0] if adjacent else 0
 
 
 def _is_key(item: Any) -> bool:
@@ -116,7 +119,7 @@ def _broadcast_indices(lib: Library, keys: list[Index]) -> list[Index]:
         key
         if key.shape == shape
         else Index(
-            lib.xp.broadcast_to(key.array, shape),
+            lib.broadcast(keys_of(key), shape),
             key.size,
             key.name,
             shape,
@@ -137,15 +140,20 @@ def _line_up(lib: Library, src: Array, shape: tuple[int, ...], row: tuple[int, .
         raise ValueError(f"values of shape {tuple(src.shape)} do not broadcast to {terms}")
     end = place + len(shape)
     axes = [*range(place, end), *range(place), *range(end, len(terms))]
-    return lib.permute(lib.xp.broadcast_to(src, terms), axes).reshape(math.prod(shape), *row)
+    src = _permuted(lib, src if src.shape == terms else lib.broadcast(src, terms), axes)
+    return src if len(shape) == 1 else src.reshape(math.prod(shape), *row)
+
+
+def _permuted(lib: Library, array: Array, axes: list[int]) -> Array:
+    return array if axes == sorted(axes) else lib.permute(array, tuple(axes))
 
 
 def _at_joint(lib: Library, view: Array, keys: list[Index], src: Array, reduce: str) -> None:
-    count, strides = len(keys), lib.layout(view)[2]
+    count, strides = len(keys), lib.layout(view).strides
     # Outermost first. A compiler can compare symbolic strides, but cannot sort by them.
     outside = [[each for each in strides[:count] if abs(each) > abs(stride)] for stride in strides]
     order = sorted(range(count), key=lambda axis: len(outside[axis]))
-    view, keys = lib.permute(view, [*order, *range(count, view.ndim)]), [keys[axis] for axis in order]
+    view, keys = _permuted(lib, view, [*order, *range(count, view.ndim)]), [keys[axis] for axis in order]
     sizes, row = view.shape[:count], view.shape[count:]
     size = math.prod(sizes)
     flat_keys = solve(lib, Ravel(tuple(keys)), src)
@@ -159,7 +167,7 @@ def _at_joint(lib: Library, view: Array, keys: list[Index], src: Array, reduce: 
     if all(outer[0] == inner[0] * inner[1] for outer, inner in itertools.pairwise(steps)):
         reduce_into(view.reshape(size, *row), flat_keys)  # the axes merge, so this is a view
         return
-    traced = lib.is_traced([lib.detach(view), lib.detach(src)])  # gradients alone do not count
+    traced = lib.is_traced([view, src], gradients=False)
     if traced or size <= _COPY_RATIO * src.shape[0] or not lib.may_wait(view, keys[0].invalid):
         view[...] = reduce_into(lib.copy(view).reshape(size, *row), flat_keys).reshape(view.shape)
         return

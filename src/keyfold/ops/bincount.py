@@ -19,8 +19,11 @@ from keyfold.ops.arguments import (
     read_length,
     read_target,
 )
+from keyfold.prepared.calls import prepared
+from keyfold.prepared.symbols import greatest
 
 
+@prepared
 def bincount(
     input: Any,
     weights: Any = None,
@@ -70,7 +73,7 @@ def bincount(
                 f"{other.name} has shape {tuple(other.shape)}, but input[0] has {tuple(first.shape)}"
             )
     if sizes is None:
-        first.size = max(first.size, least)
+        first.size = greatest(first.size, least)
     if math.prod([index.size for index in inputs]) > MAX_BINS:
         raise ValueError(
             f"a table of {' x '.join(str(index.size) for index in inputs)} has more than 2**32 bins"
@@ -127,7 +130,7 @@ def _read_weights(
         return weights
     if weights.ndim:
         raise ValueError(f"weights has shape {tuple(weights.shape)}, but input has {tuple(shape)}")
-    return lib.xp.broadcast_to(weights, shape)
+    return lib.broadcast(weights, shape)
 
 
 def _result_type(lib: Library, weights: Array, result: DType | None) -> DType:

@@ -5,8 +5,8 @@ from typing import Any
 from keyfold.arrays import Array
 from keyfold.core.dispatch import solve
 from keyfold.core.problem import Scatter
+from keyfold.core.reductions import SCATTER_REDUCTIONS
 from keyfold.ops.arguments import (
-    SCATTER_REDUCTIONS,
     check_apart,
     check_choice,
     check_defined,
@@ -17,6 +17,7 @@ from keyfold.ops.arguments import (
     read_target,
     replace_axis,
 )
+from keyfold.prepared.calls import prepared
 
 
 def scatter(
@@ -83,6 +84,7 @@ def scatter_reduce_(
     return _scatter(input, dim, index, src, reduce, include_self, ignore_index, invalid, True)
 
 
+@prepared
 def _scatter(
     input: Any,
     dim: int,
@@ -110,7 +112,7 @@ def _scatter(
     elif len(shape) != target.ndim:
         raise ValueError(f"index of shape {tuple(keys.shape)} must have the rank of input, {whole.ndim}")
     elif not src.ndim:
-        src = lib.xp.broadcast_to(src, shape)
+        src = lib.broadcast(src, shape)
     elif src.shape != shape:
         if src.ndim != len(shape) or any(have < need for have, need in zip(src.shape, shape, strict=True)):
             raise ValueError(f"index of shape {tuple(shape)} does not fit in src of shape {tuple(src.shape)}")

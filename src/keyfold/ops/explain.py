@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from keyfold.backends import Plan, Planned, explaining
+from keyfold.backends import Plan, Planned
+from keyfold.core import settings
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     """
     if not getattr(function, "__module__", "").startswith("keyfold.ops."):
         raise TypeError(f"explain takes one of keyfold's operators, got {function!r}")
-    token = explaining.set(True)
     try:
-        function(*args, **kwargs)
+        with settings.changed(explains=True):
+            function(*args, **kwargs)
     except Planned as planned:
         return Explanation(planned.backend, planned.plan)
-    finally:
-        explaining.reset(token)
     raise ValueError(f"this call of {function.__name__} launches no kernel, so it has no plan")

@@ -3,11 +3,13 @@
 from typing import Any
 
 from keyfold.core.dispatch import solve
-from keyfold.core.problem import Group
+from keyfold.core.problem import Group, keys_of
 from keyfold.groups import Groups, checked_offsets
 from keyfold.ops.arguments import check_invalid, pick_library, read_keys, with_default_size
+from keyfold.prepared.calls import prepared
 
 
+@prepared
 def group(
     index: Any, size: int | None = None, *, ignore_index: int | None = None, invalid: str = "raise"
 ) -> Groups:
@@ -19,7 +21,7 @@ def group(
     if isinstance(keys.values, Groups):
         if keys.size == keys.values.size:
             return keys.values
-        keys.values = keys.array
+        keys.values = keys_of(keys)
     return solve(lib, Group(keys), keys.values)
 
 

@@ -7,9 +7,9 @@ from keyfold.arrays import Array, Library
 from keyfold.core.dispatch import solve
 from keyfold.core.dtypes import COMPLEX64, FLOAT32, DType
 from keyfold.core.problem import Index, Scatter
+from keyfold.core.reductions import SCATTER_REDUCTIONS
 from keyfold.groups import Groups
 from keyfold.ops.arguments import (
-    SCATTER_REDUCTIONS,
     check_choice,
     check_defined,
     check_flat,
@@ -21,6 +21,7 @@ from keyfold.ops.arguments import (
     read_target,
     replace_axis,
 )
+from keyfold.prepared.calls import prepared
 
 
 def index_add(
@@ -113,6 +114,7 @@ def scatter_add_with_sorted_(
     return _add_sorted(input, value, sorted_index, pos, ignore_index, invalid, True)
 
 
+@prepared
 def _index_reduce(
     input: Any,
     dim: int,
@@ -137,7 +139,7 @@ def _index_reduce(
         check_flat(keys)
     shape = replace_axis(target.shape, dim, _length(keys))
     src = _fit(lib, src, "source", shape)
-    weights = None if type(alpha) is int and alpha == 1 else _read_alpha(lib, alpha, target, dtype)
+    weights = None if isinstance(alpha, int) and alpha == 1 else _read_alpha(lib, alpha, target, dtype)
     problem = Scatter(target, dim, flattened(keys), src, reduce, bool(include_self), in_place, None, weights)
     out = solve(lib, problem, target, src, weights)
     return input if in_place else out if whole.ndim else out.reshape(())
@@ -149,6 +151,7 @@ def _read_alpha(lib: Library, alpha: Any, target: Array, dtype: DType) -> Array:
     return lib.full(target, (1,) * target.ndim, read_scalar(alpha, "alpha", dtype), dtype)
 
 
+@prepared
 def _add_sorted(
     input: Any, value: Any, sorted_index: Any, pos: Any, ignore: Any, invalid: str, in_place: bool
 ) -> Array:
@@ -183,7 +186,7 @@ def _fit(lib: Library, src: Array, name: str, shape: tuple[int, ...]) -> Array:
     if src.shape == shape:
         return src
     if not src.ndim:
-        return lib.xp.broadcast_to(src, shape)
+        return lib.broadcast(src, shape)
     if src.shape == (0,) and 0 in shape:  # an empty list
         return src.reshape(shape)
     raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(src.shape)}")

@@ -38,11 +38,6 @@ def softmax(
     keys = read_keys(lib, index, src, size, invalid, ignore_index, src.shape[dim])
     if size is None:
         keys = with_default_size(lib, keys, index)
-    return normalize(lib, src, keys, dim, log)
-
-
-def normalize(lib: Library, src: Array, keys: Index, dim: int, log: bool) -> Array:
-    """`softmax` of checked arguments, by an index of rows or of elements."""
     dtype = lib.dtype_of(src)
     wide = lib.cast(src, FLOAT32 if dtype.itemsize < 4 else dtype)
     with np.errstate(all="ignore") if lib is ndarrays else nullcontext():

@@ -13,10 +13,7 @@ from torch import Tensor
 
 import keyfold as kf
 from keyfold.arrays import tensors
-from keyfold.core.dispatch import execute
-from keyfold.core.layout import byte_range
-from keyfold.core.problem import Fresh, Scatter
-from keyfold.ops.arguments import read_index
+from keyfold.arrays.layout import byte_range
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 _INTEGERS = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
@@ -42,7 +39,7 @@ def _check(target: Tensor, src: Tensor, *indices: Tensor, types: frozenset[torch
 
 def _check_apart(target: Tensor, *inputs: Tensor) -> None:
     def span(array: Tensor) -> range:
-        return range(array.data_ptr(), array.data_ptr() + byte_range(tensors, tensors.layout(array))[1])
+        return range(array.data_ptr(), array.data_ptr() + byte_range(tensors.layout(array))[1])
 
     for array in inputs:
         if tensors.shares_storage(array, target):
@@ -148,12 +145,8 @@ def embedding_backward(
         raise Uncovered("a gradient that is not shaped as the indices")
     if indices.ndim != 1:
         grad, indices = grad.reshape(indices.numel(), grad.shape[-1]), indices.reshape(-1)
-    # `aggregate`, without the checks of its other options, which cost a small model a twentieth of its step.
-    index = read_index(tensors, indices, "indices", grad, rows, "assert", padding if padding >= 0 else None)
-    table = Fresh((rows, grad.shape[1]), tensors.dtype_of(grad), 0.0)
-    return execute(
-        tensors, Scatter(table, 0, index, grad, "mean" if scale_by_frequency else "sum", False), grad
-    )
+    reduce, ignored = "mean" if scale_by_frequency else "sum", padding if padding >= 0 else None
+    return kf.aggregate(grad, indices, reduce, size=rows, ignore_index=ignored, invalid="assert")
 
 
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from keyfold.arrays import Shape, tensors
 from keyfold.core.problem import Dots, Fresh, Histogram, Index, Scatter, Take
+from keyfold.core.reductions import REDUCTIONS
 from keyfold.torch import linear, schemas, steps, termwise
 
 
@@ -105,7 +106,8 @@ class Keyfold(torch.autograd.Function):
 def _looks_at_terms(problem: Scatter) -> bool:
     if problem.return_arg:
         return problem.weights is not None
-    return problem.omit_nan or problem.reduce not in ("sum", "mean", "replace")
+    facts = REDUCTIONS[problem.reduce]
+    return problem.omit_nan or not (facts.is_linear or facts.overwrites)
 
 
 def _scatter_operands(problem: Scatter) -> tuple[Any, ...]:
@@ -148,7 +150,7 @@ def _pull_scatter(problem: Scatter, arg: Any, old: Any, grad: Tensor, needs: Seq
     wanted = needs[0] and problem.include_self, needs[1], needs[2]
     if _looks_at_terms(problem):
         target, src, weights = _pull_terms(problem, arg, grad, wanted)
-    elif problem.reduce in ("sum", "mean"):
+    elif REDUCTIONS[problem.reduce].is_linear:
         target, src, weights = linear.pull_sum(problem, grad, wanted)
     else:
         target, src, weights = None, linear.pull_chosen(problem, arg, grad) if needs[1] else None, None
@@ -174,7 +176,7 @@ def _push_scatter(problem: Scatter, arg: Any, _: Any, target: Any, src: Any, wei
         tangent = 0
     elif _looks_at_terms(problem):
         tangent = termwise.push(problem, arg, own, src, weights)
-    elif problem.reduce in ("sum", "mean"):
+    elif REDUCTIONS[problem.reduce].is_linear:
         tangent = linear.push_sum(problem, own, src, weights)
     else:
         tangent = linear.push_chosen(problem, arg, src)

@@ -15,9 +15,9 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from keyfold.arrays import tensors
-from keyfold.backends import explaining
+from keyfold.core import settings
 from keyfold.core.dispatch import execute
-from keyfold.core.problem import Histogram, Problem, held_array, indices_of
+from keyfold.core.problem import Histogram, Problem
 from keyfold.torch import batching, kernels, schemas
 from keyfold.torch.derivatives import DERIVATIVES, Keyfold
 from keyfold.torch.schemas import call_op
@@ -32,13 +32,13 @@ def solve(problem: Problem, data: Sequence[Tensor | None]) -> Any:
         if torch.jit.is_tracing():
             raise NotImplementedError("torch.jit.trace cannot record keyfold's operators; use torch.export")
         return call_op(problem)
-    if type(problem) not in DERIVATIVES or explaining.get():
+    if type(problem) not in DERIVATIVES or settings.current.get().explains:
         return _execute(problem)
     return _differentiate(problem, _execute)
 
 
 def _execute(problem: Problem) -> Any:
-    result = execute(tensors, problem, held_array(indices_of(problem)[0]))
+    result = execute(problem)
     # Autograd would forbid writing to a view that was made inside a node.
     return result.detach() if type(problem) is Histogram else result
 

@@ -29,10 +29,9 @@ def real(name: str, *arguments: Any) -> Any:
     if name == "scatter_backward":
         return _scatter_backward(*arguments)
     problem = schemas.UNPACK[name](*arguments)
-    like = held_array(indices_of(problem)[0])
-    result = execute(tensors, problem, like)
+    result = execute(problem)
     if isinstance(problem, Extent):
-        return like.new_empty((result, 0))
+        return held_array(problem.index).new_empty((result, 0))
     if isinstance(problem, Group):
         return _own(result._offsets), _own(result._order), _own(result._keys)
     if isinstance(problem, Histogram | Ravel):

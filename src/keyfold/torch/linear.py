@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 
 from keyfold.arrays import tensors
-from keyfold.core.problem import Dots, Histogram, Index, Ravel, Scatter
+from keyfold.core.problem import Dots, Histogram, Index, Ravel, Scatter, keys_of
+from keyfold.core.reductions import REDUCTIONS
 from keyfold.torch import steps
 from keyfold.torch.steps import fit, holding, reduce, run, take, total, widen
 
 
 def pull_sum(problem: Scatter, grad: Tensor, needs: Sequence[bool]) -> tuple[Any, ...]:
     """For sum and mean, which is a sum divided afterwards."""
-    if problem.reduce == "mean":
+    if REDUCTIONS[problem.reduce].divides:
         grad = widen(grad) / _divisor(problem)
     return (
         grad if needs[0] else None,
@@ -40,7 +41,7 @@ def push_sum(problem: Scatter, target: Any, src: Any, weights: Any) -> Tensor:
         None if src is None else summed(src, problem.weights),
         None if weights is None else summed(problem.src, weights),
     )
-    return widen(tangent) / _divisor(problem) if problem.reduce == "mean" else tangent
+    return widen(tangent) / _divisor(problem) if REDUCTIONS[problem.reduce].divides else tangent
 
 
 def _divisor(problem: Scatter) -> Tensor:
@@ -120,7 +121,7 @@ def pull_histogram(problem: Histogram, grad: Tensor, needs: Sequence[bool]) -> t
     order, sizes = [*kept, *problem.dims], grad.shape[len(kept) :]
 
     def flat(index: Index) -> Index:
-        values = index.array.permute(order).reshape(-1)
+        values = keys_of(index).permute(order).reshape(-1)
         values = values.to(torch.uint8) if values.dtype is torch.bool else values
         return replace(index, values=values, shape=values.shape)
 
@@ -128,7 +129,7 @@ def pull_histogram(problem: Histogram, grad: Tensor, needs: Sequence[bool]) -> t
     bins = inputs[0] if len(inputs) == 1 else steps.checked(run(Ravel(inputs)), math.prod(sizes))
     batch, count = (math.prod([shape[axis] for axis in axes]) for axes in (kept, problem.dims))
     table = fit(grad, problem.weights.dtype).reshape(batch, bins.size)
-    spread = take(table, 1, replace(bins, values=bins.array.view(batch, count), shape=(batch, count)))
+    spread = take(table, 1, replace(bins, values=keys_of(bins).view(batch, count), shape=(batch, count)))
     spread = spread.view([shape[axis] for axis in order])
     return (spread.permute([order.index(axis) for axis in range(len(order))]),)
 

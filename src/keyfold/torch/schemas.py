@@ -9,7 +9,19 @@ import torch
 from torch import Tensor
 
 from keyfold.arrays import tensors
-from keyfold.core.problem import Dots, Extent, Fresh, Group, Histogram, Index, Problem, Ravel, Scatter, Take
+from keyfold.core.problem import (
+    Dots,
+    Extent,
+    Fresh,
+    Group,
+    Histogram,
+    Index,
+    Problem,
+    Ravel,
+    Scatter,
+    Take,
+    keys_of,
+)
 from keyfold.groups import Groups
 from keyfold.ops.arguments import replace_axis
 
@@ -85,7 +97,7 @@ def _pack(index: Index | None) -> tuple[Any, ...]:
 def _pack_all(indices: Sequence[Index]) -> tuple[Any, ...]:
     rules = ";".join([_write_rules(index) for index in indices])
     return (
-        [index.array for index in indices],
+        [keys_of(index) for index in indices],
         [index.size for index in indices],
         list(indices[0].shape),
         rules,

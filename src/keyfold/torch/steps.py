@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keyfold.arrays import tensors
 from keyfold.core.dispatch import solve
-from keyfold.core.problem import Fresh, Group, Index, Problem, Scatter, Take, held_array, indices_of
+from keyfold.core.problem import Fresh, Group, Index, Problem, Scatter, Take, held_array, indices_of, keys_of
 from keyfold.groups import Groups
 from keyfold.ops.arguments import replace_axis
 
@@ -65,7 +65,7 @@ def by_rows(index: Index, dim: int) -> Index:
     """An index that only repeats across the fibers, as the 1-D index that it is."""
     if not index.is_elementwise:
         return index
-    values = index.array
+    values = keys_of(index)
     fibers = [axis for axis in range(values.ndim) if axis != dim]
     if tensors.is_symbolic(values) or any(values.stride(axis) or not values.shape[axis] for axis in fibers):
         return index
@@ -82,7 +82,7 @@ def ones_beside(index: Index, dim: int, length: int, dtype: torch.dtype) -> tupl
     """`length` ones for each fiber that `index` tells apart, and the axis along which they lie."""
     one = torch.ones((), dtype=dtype, device=held_array(index).device)
     if index.is_elementwise:
-        return one.expand(replace_axis(index.array.shape, dim, length)), dim
+        return one.expand(replace_axis(keys_of(index).shape, dim, length)), dim
     return one.expand(length), 0
 
 

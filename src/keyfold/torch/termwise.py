@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 
 from keyfold.arrays import tensors
 from keyfold.core.problem import Index, Scatter
-from keyfold.core.reductions import term_type
+from keyfold.core.reductions import REDUCTIONS, term_type
 from keyfold.ops.arguments import replace_axis
 from keyfold.torch import linear, scans, steps
 from keyfold.torch.steps import fit, reduce, take, total, widen
@@ -150,20 +150,21 @@ def _slopes(problem: Scatter, arg: Any, rows: Tensor) -> Slopes:
     live = steps.is_kept(index, dim, rows.ndim)
     if problem.gather is not None:
         live = live & steps.is_kept(problem.gather, dim, rows.ndim)
-    terms = _times(rows, weights).detach()
     if problem.omit_nan:
-        live = live & ~terms.isnan()
-    if problem.reduce in ("amin", "amax"):
-        return _ties(problem, terms, live)
-    if problem.reduce in ("sum", "mean"):
-        divisor = _count(live, dim, index).clamp(min=1) if problem.reduce == "mean" else None
-        return Slopes(live, None, divisor)
-    if problem.reduce == "logsumexp":
-        live = live & (terms != -math.inf)
-    terms = rows if weights is None else _masked(live, rows, weights)
-    if problem.reduce == "logsumexp":
-        return _shares(problem, torch.where(live, terms, -math.inf), live)
-    terms = torch.where(live, terms, 1).to(torch.promote_types(terms.dtype, torch.float64))
+        live = live & ~_times(rows, weights).detach().isnan()
+    return _SLOPES[problem.reduce](problem, rows, live)
+
+
+def _terms(problem: Scatter, rows: Tensor, live: Tensor, dead: float) -> Tensor:
+    return torch.where(live, rows if problem.weights is None else _masked(live, rows, problem.weights), dead)
+
+
+def _of_mean(problem: Scatter, rows: Tensor, live: Tensor) -> Slopes:
+    return Slopes(live, None, _count(live, problem.dim, problem.index).clamp(min=1))
+
+
+def _of_product(problem: Scatter, rows: Tensor, live: Tensor) -> Slopes:
+    terms = _terms(problem, rows, live, 1).to(torch.promote_types(rows.dtype, torch.float64))
     return _quotients(problem, terms, live) or _cofactors(problem, terms, live)
 
 
@@ -176,9 +177,9 @@ def _count(mask: Tensor, dim: int, index: Index) -> Tensor:
     return reduce(mask, dim, index, "sum", torch.int64)
 
 
-def _ties(problem: Scatter, terms: Tensor, live: Tensor) -> Slopes:
+def _ties(problem: Scatter, rows: Tensor, live: Tensor) -> Slopes:
     dim, index, how = problem.dim, problem.index, problem.reduce
-    worst = math.inf if how == "amin" else -math.inf
+    terms, worst = _times(rows, problem.weights).detach(), REDUCTIONS[how].identity
     # Found again, not saved: the result may have been rounded to a narrower type, or written to since.
     weights = None if problem.weights is None else problem.weights.detach()
     options: dict[str, Any] = {"gather": problem.gather, "weights": weights, "omit_nan": problem.omit_nan}
@@ -186,7 +187,7 @@ def _ties(problem: Scatter, terms: Tensor, live: Tensor) -> Slopes:
     own = None
     if problem.include_self:
         old = problem.target.detach().to(best.dtype)  # type: ignore[union-attr]
-        best = torch.minimum(best, old) if how == "amin" else torch.maximum(best, old)
+        best = torch.minimum(best, old) if worst > 0 else torch.maximum(best, old)
         own = _attains(old, best)
     live = _attains(terms, take(best, dim, index)) & live
     return Slopes(live, None, total(_count(live, dim, index), own).clamp(min=1), own)
@@ -196,8 +197,10 @@ def _attains(values: Tensor, best: Tensor) -> Tensor:
     return (values == best) | values.isnan()  # a NaN makes the result NaN, and so ties with it
 
 
-def _shares(problem: Scatter, terms: Tensor, live: Tensor) -> Slopes:
+def _shares(problem: Scatter, rows: Tensor, live: Tensor) -> Slopes:
     dim, index = problem.dim, problem.index
+    live = live & (_times(rows, problem.weights).detach() != -math.inf)
+    terms = _terms(problem, rows, live, -math.inf)
     top = reduce(terms.detach(), dim, index, "amax").clamp(min=torch.finfo(terms.dtype).min)
     powers = torch.where(terms == math.inf, 0, terms - take(top, dim, index)).exp()  # infinite terms tie
     totals = reduce(powers, dim, index)
@@ -261,3 +264,14 @@ def _may_be_differentiated(array: Tensor) -> bool:
 def _put(array: Tensor, dim: int, place: Index, values: Tensor | float) -> Tensor:
     src = values if isinstance(values, Tensor) else array.new_full((), values)
     return steps.run(Scatter(array, dim, place, src.expand(place.shape), "replace", False), array, src)
+
+
+# For each reduction: from the problem, its gathered rows and which of them are terms.
+_SLOPES: dict[str, Callable[[Scatter, Tensor, Tensor], Slopes]] = {
+    "sum": lambda problem, rows, live: Slopes(live),
+    "prod": _of_product,
+    "mean": _of_mean,
+    "amin": _ties,
+    "amax": _ties,
+    "logsumexp": _shares,
+}

@@ -1,8 +1,56 @@
 """The `Backend` for the CPU."""
 
-from keyfold.backends.cpu.histogram import histogram
-from keyfold.backends.cpu.launch.index import bounds, group, ravel
-from keyfold.backends.cpu.launch.take import dots, take
-from keyfold.backends.cpu.scatter import scatter
+from collections.abc import Callable, Sequence
+from typing import Any
 
-__all__ = ["bounds", "dots", "group", "histogram", "ravel", "scatter", "take"]
+from keyfold.backends.cpu.launch import blocked, index, segmented, sort, table, take
+from keyfold.backends.cpu.launch.job import Run
+from keyfold.backends.cpu.plan import Plan, guess_length, plan
+from keyfold.core.errors import BadData
+from keyfold.core.spec import Buffers
+
+__all__ = ["NAME", "guess_length", "plan", "run"]
+
+NAME = "cpu"
+
+
+def run(plan: Plan, buffers: Sequence[Buffers]) -> Any:
+    call, result = Run(plan.spec.device, plan.spec.in_place, is_whole=len(buffers) == 1), None
+    for each in buffers:
+        result = _LAUNCHERS[plan.spec.kind](call, plan, each)
+        if not plan.spec.in_place:
+            call.owners.clear()
+    call.write_all()
+    return result
+
+
+def _scatter(call: Run, plan: Plan, buffers: Buffers) -> None:
+    spec = plan.spec
+    found = sort.known_runs(call, plan, buffers)
+    if spec.ascends and not found:
+        index.check_order(spec, buffers)
+    if plan.strategy != "runs":
+        table.reduce(call, plan, buffers)
+    else:
+        reduce = blocked.reduce if plan.schedule.block_width else segmented.reduce
+        reduce(call, plan, buffers, found or sort.sorted_runs(call, plan, buffers))
+
+
+def _histogram(call: Run, plan: Plan, buffers: Buffers) -> int | None:
+    try:
+        return table.reduce(call, plan, buffers)
+    except BadData:
+        if plan.spec.measures:  # the guess was too small, or a value is negative
+            return None
+        raise
+
+
+_LAUNCHERS: dict[str, Callable[[Run, Plan, Buffers], Any]] = {
+    "scatter": _scatter,
+    "histogram": _histogram,
+    "take": take.take,
+    "dots": take.dots,
+    "ravel": index.ravel,
+    "extent": index.extent,
+    "group": sort.group,
+}

@@ -1,50 +1,22 @@
-"""Chooses how to reduce, from a spec alone."""
+"""Chooses how to run a spec. It reads no array."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from keyfold.backends import Inapplicable
+from keyfold.backends.cpu import tuning
 from keyfold.backends.cpu.codegen.machine import LAST_CACHE_BYTES, REGISTER_BYTES
 from keyfold.backends.cpu.kernels.jobs import BLOCK
-from keyfold.backends.cpu.tuning import (
-    CACHED_TABLE_BYTES,
-    DIRECT_RATIO,
-    FAR_CACHE_BYTES,
-    FEW_COLUMNS,
-    MAX_PIECES,
-    MAX_SLICES,
-    NARROW_ROW_BYTES,
-    NEAR_CACHE_BYTES,
-    PIECE_LENGTH,
-    READS_PER_ROW,
-    SHORT_ROW,
-    SPARSE_RATIO,
-    TASK_TERMS,
-    TERMS_PER_SLOT,
-    THREAD_BYTES,
-    TINY_TABLE_BYTES,
-)
-from keyfold.core.dtypes import DType
-from keyfold.core.layout import Form, Operand
+from keyfold.backends.cpu.kernels.reducers import reducer_for
+from keyfold.backends.cpu.runtime.threads import thread_count
+from keyfold.core import settings
+from keyfold.core.dtypes import INT64, UINT32
 from keyfold.core.reductions import FLOAT32_TERMS, REDUCTIONS, accumulator_type, is_exact, needs_hits
+from keyfold.core.spec import Operand, Spec
+from keyfold.prepared.symbols import ceil_div, greatest, least, power_below, power_of_two
 
 STRATEGIES = ("direct", "table", "slices", "hash", "runs")
 _FORCED = "it was forced"
-
-
-class Request(NamedTuple):
-    """What, beside its form, decides how a reduction runs."""
-
-    reduce: str
-    term: DType
-    includes_self: bool
-    in_place: bool = False
-    omits_nan: bool = False
-    with_position: bool = False
-    prepared: str | None = None  # "segments", "groups" or "sorted", if the runs are known
-    gathers: bool = False
-    gather_is_sorted: bool = False  # it is known in the order of the runs
-    is_histogram: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,113 +45,170 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Plan:
+    spec: Spec = field(repr=False, compare=False)
     strategy: str
     order: Order
     schedule: Schedule
     reasons: tuple[str, ...] = field(repr=False)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def plan(spec: Spec) -> Plan:
+    threads = thread_count(spec.device)
+    if spec.kind in ("scatter", "histogram"):
+        return _plan_reduction(spec, threads, settings.current.get().strategy)
+    if spec.kind == "take":
+        return plan_take(spec, threads)
+    if spec.kind == "group":
+        threads = sort_threads(spec.entries, spec.size, threads)
+        schedule = Schedule(threads, threads)
+        return Plan(spec, "sort", Order(), schedule, ("a stable counting sort, one slice to a thread",))
+    row_bytes = 2 * spec.batch * spec.width * spec.src.dtype.itemsize + 16 if spec.src else 8 * spec.batch
+    threads = threads_for(spec.entries * row_bytes, threads)
+    schedule = Schedule(threads, slices_for(spec.terms, threads))
+    return Plan(spec, spec.kind, Order(), schedule, ("one pass, in any order",))
 
 
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
+def guess_length(spec: Spec, counts: bool, sampled: Callable[[int], int]) -> int:
+    if spec.entries < tuning.GUESS_FROM:
+        return 0
+    extent = sampled(spec.entries // tuning.SAMPLE | 1)
+    # While the table stays in a near cache, room for a long tail costs nothing.
+    guess = greatest(extent + extent // 32, least(4 * extent, 1 << 17), 256)
+    guess = least(guess, 1 << min(spec.indices[0].operand.dtype.digits, 32))
+    return guess if guess <= spec.entries else 0
 
 
 def threads_for(moved_bytes: int, threads: int) -> int:
-    return max(1, min(threads, moved_bytes // THREAD_BYTES))
+    if threads == 1 or moved_bytes < 2 * tuning.THREAD_BYTES:
+        return 1
+    return least(threads, moved_bytes // tuning.THREAD_BYTES)
 
 
 def slices_for(terms: int, threads: int) -> int:
     """For work in any order: several slices a thread, so that a slow core does not hold up the rest."""
-    return 1 if threads == 1 else max(threads, min(8 * threads, terms // TASK_TERMS))
+    return 1 if threads == 1 else greatest(threads, least(8 * threads, terms // tuning.TASK_TERMS))
 
 
-def is_sparse(form: Form) -> bool:
-    return form.size > SPARSE_RATIO * form.entries
+def sort_threads(entries: int, keys: int, threads: int) -> int:
+    # Every slice's counts are summed by one thread, so they must be few beside the entries.
+    threads = least(threads_for(entries * 24, threads), greatest(entries // greatest(keys, 1), 1))
+    # Threads that place entries in the same cache lines slow each other, until those no longer stay cached.
+    return 1 if entries < 1 << 19 and entries < 64 * keys * threads else threads
 
 
-def is_elementwise(form: Form) -> bool:
-    return form.index is not None and form.index.column != 0
+def is_sparse(spec: Spec) -> bool:
+    return spec.size > tuning.SPARSE_RATIO * spec.entries
 
 
-def wants_transposing(form: Form) -> bool:
-    if form.entries < SHORT_ROW:
-        return form.width == 1 and form.batch > 1
-    few_outputs = form.entries >= TERMS_PER_SLOT * form.size  # which threads would then write side by side
-    return form.batch == 1 and form.width <= FEW_COLUMNS and is_elementwise(form) and few_outputs
+def is_in_order(spec: Spec) -> bool:
+    """Whether the entries of each output are known, or claimed, to lie side by side."""
+    if spec.groups:
+        return spec.groups.order is None
+    return spec.ascends and not spec.indices[0].ignores_a_key
 
 
-def transposed(operand: Operand) -> Operand:
-    return operand._replace(batch=operand.column, column=operand.batch)
+def _wants_transposing(spec: Spec) -> bool:
+    if spec.entries < tuning.SHORT_ROW:
+        return spec.width == 1 and spec.batch > 1
+    if spec.batch != 1 or not spec.is_elementwise or spec.width > tuning.FEW_COLUMNS:
+        return False
+    return spec.entries >= tuning.TERMS_PER_SLOT * spec.size  # threads would write few outputs side by side
 
 
-def transpose(form: Form) -> Form:
-    operands = {name: transposed(each) for name, each in vars(form).items() if isinstance(each, Operand)}
-    return replace(form, batch=form.width, width=form.batch, **operands)  # type: ignore[arg-type]
+def with_operands(spec: Spec, change: Callable[[Operand], Operand], *names: str) -> Spec:
+    """The spec with its indices and the named operands changed."""
+    indices = tuple(index._replace(operand=change(index.operand)) for index in spec.indices)
+    operands = {name: change(getattr(spec, name)) for name in names if getattr(spec, name)}
+    return replace(spec, indices=indices, **operands)  # type: ignore[arg-type]
+
+
+def _transposed(spec: Spec) -> Spec:
+    def turned(operand: Operand) -> Operand:
+        return operand._replace(batch=operand.column, column=operand.batch)
+
+    spec = replace(spec, batch=spec.width, width=spec.batch)
+    return with_operands(spec, turned, "out", "src", "base", "weights")
 
 
 def _lies_apart(*operands: Operand | None) -> bool:
     return any(each and each.column not in (0, each.dtype.itemsize) for each in operands)
 
 
-def lanes_for(form: Form, width: int, most: int) -> int:
+def _lanes_for(spec: Spec, width: int, most: int) -> int:
     """The most columns that are taken at a time."""
-    if _lies_apart(form.src, form.out, form.base, form.weights):
+    if _lies_apart(spec.src, spec.out, spec.base, spec.weights):
         most = min(most, 8)  # the elements are loaded one by one anyway
-    return min(power_of_two(width), most)
+    return int(least(power_of_two(width), most))
 
 
 def copy_lanes(out: Operand, src: Operand, width: int) -> int:
-    return 1 if _lies_apart(out, src) else min(power_of_two(width), max(64 // out.dtype.itemsize, 16))
+    return 1 if _lies_apart(out, src) else int(least(power_of_two(width), max(64 // out.dtype.itemsize, 16)))
 
 
-def plan_reduction(form: Form, request: Request, threads: int, forced: str | None) -> Plan:
-    valid = _valid_strategies(form, request)
+def _plan_reduction(spec: Spec, threads: int, forced: str | None) -> Plan:
+    if spec.fill_is_identity and REDUCTIONS[spec.reduce].is_own_state and not spec.return_arg:
+        spec = replace(spec, include_self=True)  # which saves the hit counts
+    if (
+        spec.src is None and spec.out.dtype.kind != "c"
+    ):  # narrow counters halve a table; wide ones can be `out`
+        narrow = tuning.DIRECT_RATIO * spec.size <= spec.entries < 1 << 32 and forced != "direct"
+        spec = replace(spec, term=UINT32 if narrow else INT64)
+    valid = _valid_strategies(spec)
     if forced and forced not in valid:
         raise Inapplicable(forced)
-    strategy, reason = (forced, _FORCED) if forced else _choose(form, request, valid)
-    if strategy == "runs":
-        return _plan_runs(form, request, threads, reason)
-    return _plan_stream(form, request, threads, strategy, reason)
-
-
-def _valid_strategies(form: Form, request: Request) -> set[str]:
-    if request.reduce == "replace" or 0 in (form.batch, form.entries, form.width, form.size, form.rows):
-        return {"direct"}
-    valid = {"table", "slices", "hash"} if not is_sparse(form) or form.size < 1 << 16 else {"hash"}
-    keeps_nothing = not (needs_hits(request.reduce, request.includes_self) or request.omits_nan)
-    short_sum = request.reduce == "sum" and form.entries < FLOAT32_TERMS
-    loses_nothing = form.out.dtype is (
-        request.term if short_sum else accumulator_type(request.reduce, request.term)
+    strategy, reason = (forced, _FORCED) if forced else _choose(spec, valid)
+    threads = threads_for(_moved_bytes(spec), threads)
+    return (
+        _plan_runs(spec, threads, reason)
+        if strategy == "runs"
+        else _plan_table(spec, threads, strategy, reason)
     )
-    if form.entries == 1 or (keeps_nothing and loses_nothing and request.reduce != "logsumexp"):
+
+
+def _valid_strategies(spec: Spec) -> set[str]:
+    facts = REDUCTIONS[spec.reduce]
+    if facts.overwrites or 0 in (spec.batch, spec.entries, spec.width, spec.size, spec.rows):
+        return {"direct"}
+    valid = {"table", "slices", "hash"} if not is_sparse(spec) or spec.size < 1 << 16 else {"hash"}
+    in_target = facts.is_own_state and not (needs_hits(spec.reduce, spec.include_self) or spec.omit_nan)
+    loses_nothing = spec.out.dtype is accumulator_type(spec.reduce, spec.term) or (
+        spec.out.dtype is spec.term and facts.is_linear and spec.entries < FLOAT32_TERMS
+    )
+    if spec.entries == 1 or (in_target and loses_nothing):
         valid.add("direct")
-    if not request.is_histogram and (form.index is None or form.index.batch == form.index.column == 0):
+    if spec.kind == "scatter" and spec.fibers == 1:
         valid.add("runs")
     return valid
 
 
-def _choose(form: Form, request: Request, valid: set[str]) -> tuple[str, str]:
-    if valid == {"direct"} or form.entries == 1:
+def _source_bytes(spec: Spec) -> int:
+    return (spec.src or spec.indices[0].operand).dtype.itemsize
+
+
+def _choose(spec: Spec, valid: set[str]) -> tuple[str, str]:
+    if valid == {"direct"} or spec.entries == 1:
         return "direct", "no output has terms to combine, so each is written as it comes"
-    row_bytes, sparse = form.width * max(form.src.dtype.itemsize, 4), is_sparse(form)
+    row_bytes, sparse, narrow = (
+        spec.width * max(_source_bytes(spec), 4),
+        is_sparse(spec),
+        tuning.NARROW_ROW_BYTES,
+    )
     if "runs" in valid:
-        if request.prepared in ("segments", "sorted") and not sparse:
+        if is_in_order(spec) and not sparse:
             return "runs", "the entries are in order, so each run is reduced in registers and written once"
         # Out of order, a narrow row costs a whole cache line, unless the lines are in a cache already.
-        is_cheap = row_bytes >= NARROW_ROW_BYTES or (
-            row_bytes >= 16 and row_bytes * form.rows <= FAR_CACHE_BYTES
+        is_cheap = row_bytes >= narrow or (
+            row_bytes >= 16 and row_bytes * spec.rows <= tuning.FAR_CACHE_BYTES
         )
-        if request.prepared == "groups" and is_cheap and not sparse:
+        if spec.groups and is_cheap and not sparse:
             return "runs", "the index is grouped, so each run is reduced in registers and written once"
-        if row_bytes > NARROW_ROW_BYTES:
-            return "runs", f"rows are over {NARROW_ROW_BYTES} bytes, so sorting them costs less than a table"
+        if row_bytes > narrow:
+            return "runs", f"rows are over {narrow} bytes, so sorting them costs less than a table"
     # A table also keeps a tile's outputs side by side, and turns floats into ordered integers only once.
-    is_cheap = form.width == 1 and not (REDUCTIONS[request.reduce].compares and request.term.inexact)
-    if "direct" in valid and form.size > (
-        form.entries / DIRECT_RATIO if is_cheap else form.entries * DIRECT_RATIO
+    is_cheap = spec.width == 1 and not (REDUCTIONS[spec.reduce].compares and spec.term.inexact)
+    ratio = tuning.DIRECT_RATIO
+    if "direct" in valid and (
+        spec.size * ratio > spec.entries if is_cheap else spec.size > spec.entries * ratio
     ):
         return "direct", "outputs have few terms, and the target's type can accumulate them"
     if sparse:
@@ -187,153 +216,138 @@ def _choose(form: Form, request: Request, valid: set[str]) -> tuple[str, str]:
     return "table", "terms are added in their own order to a private table of wide accumulators"
 
 
-def _moved_bytes(form: Form) -> int:
-    lanes = form.batch * form.width
+def _moved_bytes(spec: Spec) -> int:
     # A miss on a page that is hit only once takes as long as streaming several lines.
-    scattered = (
-        form.batch * form.entries * 256 if is_sparse(form) else lanes * form.size * form.out.dtype.itemsize
-    )
-    return lanes * form.entries * form.src.dtype.itemsize + form.batch * form.entries * 16 + scattered
+    scattered = spec.batch * spec.entries * 256 if is_sparse(spec) else spec.outputs * spec.out.dtype.itemsize
+    return spec.terms * _source_bytes(spec) + spec.batch * spec.entries * 16 + scattered
 
 
-def _plan_stream(form: Form, request: Request, threads: int, strategy: str, reason: str) -> Plan:
-    threads, reasons = threads_for(_moved_bytes(form), threads), [reason]
-    transposed = wants_transposing(form)
+def _plan_table(spec: Spec, threads: int, strategy: str, reason: str) -> Plan:
+    reasons, transposed = [reason], _wants_transposing(spec)
     if transposed:
-        form = transpose(form)
+        spec = _transposed(spec)
         reasons.append("rows are short, so many are taken side by side")
-    slot_bytes = accumulator_type(request.reduce, request.term).itemsize
-    tile = max(min(_tile_width(form, strategy, slot_bytes), form.width), 1)
-    lanes = 1 if is_elementwise(form) else lanes_for(form, tile, 16)
-    independent = max(form.batch * ceil_div(form.width, tile), 1)
+    slot_bytes, elementwise = accumulator_type(spec.reduce, spec.term).itemsize, spec.is_elementwise
+    tile = least(_tile_width(spec, strategy, slot_bytes), spec.width) if spec.width > 1 else 1
+    independent = greatest(spec.batch * ceil_div(spec.width, tile), 1)
+    lanes = 1 if elementwise else _lanes_for(spec, tile, 16)
 
     slices = fixed = 1
-    if strategy in ("table", "slices"):
-        exact = is_exact(request.reduce, request.term)
+    if is_dense := strategy in ("table", "slices"):
+        exact = is_exact(spec.reduce, spec.term)
         if reason is _FORCED:
             slices = 3 if strategy == "slices" else 1
         else:
-            slices = _table_slices(form, tile, independent, threads if exact else None)
-        fixed = 1 if exact else slices
-        strategy = "slices" if slices > 1 else "table"
+            slices = _table_slices(spec, tile, independent, threads if exact else None)
+        fixed, strategy = 1 if exact else slices, "slices" if slices > 1 else "table"
         if slices > 1:
             reasons.append(f"the table is small beside the input, so {slices} slices each fill their own")
-    tiny = strategy in ("table", "slices") and form.width == 1 and form.size * slot_bytes <= TINY_TABLE_BYTES
-    replicates = tiny and form.entries >= 8 * TERMS_PER_SLOT * form.size * slices
-    if is_elementwise(form):  # narrower tiles give more tasks, and leave each column's order as it is
-        tile = min(tile, max(ceil_div(form.width, ceil_div(threads, max(form.batch, 1) * slices)), 16))
-    owners = 1 if tiny else _owners(form, strategy, ceil_div(threads, independent * slices), slot_bytes)
+    tiny = is_dense and spec.width == 1 and spec.size * slot_bytes <= tuning.TINY_TABLE_BYTES
+    replicates = tiny and spec.entries >= 8 * tuning.TERMS_PER_SLOT * spec.size * slices
+    if elementwise:  # narrower tiles give more tasks, and leave each column's order as it is
+        tile = least(
+            tile, greatest(ceil_div(spec.width, ceil_div(threads, greatest(spec.batch, 1) * slices)), 16)
+        )
+    owners = 1
+    if threads > 1 and not (tiny or elementwise):
+        owners = _owners(spec, strategy, ceil_div(threads, independent * slices), slot_bytes)
     if owners > 1:
         reasons.append(f"{owners} tasks each own a range of keys, to give every thread work")
-    keys = form.entries if strategy == "hash" else form.size // owners
-    slots = keys * (form.width if strategy == "direct" else tile)
-    looks_ahead = slots * slot_bytes > NEAR_CACHE_BYTES and not (strategy == "hash" and is_elementwise(form))
+    keys = spec.entries if strategy == "hash" else spec.size // owners
+    slots = keys * (spec.width if strategy == "direct" else tile)
+    looks_ahead = slots * slot_bytes > tuning.NEAR_CACHE_BYTES and not (strategy == "hash" and elementwise)
     schedule = Schedule(threads, slices, owners, tile, lanes, 1, transposed, looks_ahead)
-    return Plan(strategy, Order(fixed, 0, replicates), schedule, tuple(reasons))
+    return Plan(spec, strategy, Order(fixed, 0, replicates), schedule, tuple(reasons))
 
 
-def _tile_width(form: Form, strategy: str, slot_bytes: int) -> int:
+def _tile_width(spec: Spec, strategy: str, slot_bytes: int) -> int:
     """At least a cache line of columns; with keys of their own, at most one block of them."""
     if strategy == "direct":
-        return BLOCK // 2 if is_elementwise(form) else form.width
+        return BLOCK // 2 if spec.is_elementwise else spec.width
     if strategy == "hash":  # a map of a few blocks stays in the first cache
-        return min(max(4 * BLOCK // form.entries, 1), BLOCK // 2) if is_elementwise(form) else 64
+        return least(greatest(4 * BLOCK // spec.entries, 1), BLOCK // 2) if spec.is_elementwise else 64
     # Memory delivers short pieces of many rows so slowly that up to 128 columns are worth a farther cache.
-    near, far = (budget // (form.size * slot_bytes) for budget in (CACHED_TABLE_BYTES, FAR_CACHE_BYTES // 4))
-    return min(power_of_two(max(near, min(far, 128), 16) + 1) // 2, BLOCK)
+    near, far = (
+        room // (spec.size * slot_bytes) for room in (tuning.CACHED_TABLE_BYTES, tuning.FAR_CACHE_BYTES // 4)
+    )
+    return least(power_below(greatest(near, least(far, 128), 16)), BLOCK)
 
 
-def _owners(form: Form, strategy: str, wanted: int, slot_bytes: int) -> int:
+def _owners(spec: Spec, strategy: str, wanted: int, slot_bytes: int) -> int:
     # Every owner reads every key, which for a scalar in a cache takes about as long as adding it.
-    if is_elementwise(form) or (form.width == 1 and wanted < 4 and form.size * slot_bytes <= FAR_CACHE_BYTES):
+    if spec.width == 1 and wanted < 4 and spec.size * slot_bytes <= tuning.FAR_CACHE_BYTES:
         return 1
     most = 8 if strategy == "hash" else wanted  # each has a map with room for every entry
-    return max(min(wanted, most, form.size), 1)
+    return greatest(least(wanted, most, spec.size), 1)
 
 
-def _table_slices(form: Form, tile: int, independent: int, threads: int | None) -> int:
+def _table_slices(spec: Spec, tile: int, independent: int, threads: int | None) -> int:
     """`threads` is given only if the arithmetic is exact, since otherwise the slices fix the bits."""
-    worthwhile = form.entries * tile // TASK_TERMS
-    cheap = max(form.entries // (TERMS_PER_SLOT * form.size), 2 if form.entries >= 2 * form.size else 1)
+    worthwhile, most = spec.entries * tile // tuning.TASK_TERMS, tuning.MAX_SLICES
+    if worthwhile < 2:
+        return 1
+    cheap = greatest(
+        spec.entries // (tuning.TERMS_PER_SLOT * spec.size), 2 if spec.entries >= 2 * spec.size else 1
+    )
     if threads is None:
-        wanted = MAX_SLICES if cheap >= 4 * MAX_SLICES else MAX_SLICES // 4
+        wanted = most if cheap >= 4 * most else most // 4
     else:
-        wanted = slices_for(form.entries * tile, threads) if cheap >= 4 * MAX_SLICES else threads
-    return power_of_two(max(min(worthwhile, cheap, wanted // independent), 1) + 1) // 2
+        wanted = slices_for(spec.entries * tile, threads) if cheap >= 4 * most else threads
+    return power_below(least(worthwhile, cheap, wanted // independent))
 
 
-def short_state_bytes(request: Request) -> int:
-    is_sum = REDUCTIONS[request.reduce].merge == "sum"
-    return (request.term if is_sum else accumulator_type(request.reduce, request.term)).itemsize
+def short_state_bytes(spec: Spec) -> int:
+    return (
+        spec.term if REDUCTIONS[spec.reduce].is_linear else accumulator_type(spec.reduce, spec.term)
+    ).itemsize
 
 
-def _plan_runs(form: Form, request: Request, threads: int, reason: str) -> Plan:
-    threads = threads_for(_moved_bytes(form), threads)
-    several_planes = request.omits_nan or request.with_position or request.reduce == "logsumexp"
-    several_planes |= request.reduce == ("prod" if request.term.inexact else "mean")
-    lanes = lanes_for(
-        form,
-        form.width,
-        16 if several_planes else min(REGISTER_BYTES // short_state_bytes(request), 128),
+def _plan_runs(spec: Spec, threads: int, reason: str) -> Plan:
+    assert spec.src
+    planes = reducer_for(spec.reduce, spec.term, spec.return_arg, False).planes
+    is_plain = not spec.omit_nan and len(planes) == 1 + (spec.term.kind == "c")
+    lanes = _lanes_for(
+        spec, spec.width, min(REGISTER_BYTES // short_state_bytes(spec), 128) if is_plain else 16
     )
     # Heads of one row are read together; batches that lie apart are not.
-    batches = form.batch if abs(form.src.batch) <= abs(form.src.entry) else 1
-    tile = min(form.width, lanes * ceil_div(2048, lanes))
-    independent = ceil_div(form.batch, batches) * ceil_div(form.width, tile)
-    slices = min(
-        ceil_div(slices_for(form.entries * form.width * form.batch, threads), independent), form.entries
+    batches = spec.batch if abs(spec.src.batch) <= abs(spec.src.entry) else 1
+    tile = least(spec.width, lanes * ceil_div(2048, lanes))
+    independent = ceil_div(spec.batch, batches) * ceil_div(spec.width, tile)
+    slices = (
+        1 if threads == 1 else least(ceil_div(slices_for(spec.terms, threads), independent), spec.entries)
     )
-    piece_length = max(PIECE_LENGTH, power_of_two(form.entries // MAX_PIECES))
-    reasons: tuple[str, ...] = (
-        reason,
-        f"a run of over {piece_length} terms is cut into pieces, which are merged in order",
-    )
-    block = _block_width(form, request)
-    if block:
-        reasons += (f"rows are gathered often, so {block} columns at a time are copied to stay in the cache",)
+    piece_length = greatest(tuning.PIECE_LENGTH, power_of_two(spec.entries // tuning.MAX_PIECES))
+    reasons = [reason, f"a run of over {piece_length} terms is cut into pieces, which are merged in order"]
+    if block := _block_width(spec, spec.src.dtype.itemsize):
+        reasons.append(
+            f"rows are gathered often, so {block} columns at a time are copied to stay in the cache"
+        )
     schedule = Schedule(threads, slices, 1, tile, lanes, batches, block_width=block)
-    return Plan("runs", Order(1, piece_length), schedule, reasons)
+    return Plan(spec, "runs", Order(1, piece_length), schedule, tuple(reasons))
 
 
-def _block_width(form: Form, request: Request) -> int:
-    per_entry = form.weights is None or form.weights.column == 0
-    if not (request.gathers and per_entry and form.batch == 1) or request.with_position:
+def _block_width(spec: Spec, itemsize: int) -> int:
+    per_entry = spec.weights is None or spec.weights.column == 0
+    if not (spec.gather and per_entry and spec.batch == 1) or spec.return_arg:
         return 0
-    column_bytes = form.rows * form.src.dtype.itemsize
-    if form.entries < READS_PER_ROW * form.rows or form.width * column_bytes <= LAST_CACHE_BYTES:
+    column_bytes = spec.rows * itemsize
+    if spec.width * column_bytes <= LAST_CACHE_BYTES or spec.entries < tuning.READS_PER_ROW * spec.rows:
         return 0
     # Putting `gather` or the weights in order costs what blocking saves on 384 bytes of a row.
-    unordered = (not request.gather_is_sorted) + (form.weights is not None)
-    if (
-        request.prepared not in ("segments", "sorted")
-        and form.width * form.src.dtype.itemsize < 384 * unordered
-    ):
+    unordered = (not (spec.groups and spec.gather_is_groups)) + (spec.weights is not None)
+    if not is_in_order(spec) and spec.width * itemsize < 384 * unordered:
         return 0
-    block = power_of_two(LAST_CACHE_BYTES * 3 // 4 // column_bytes + 1) // 2
-    return block if block * form.src.dtype.itemsize >= 64 else 0
+    block = power_below(LAST_CACHE_BYTES * 3 // 4 // column_bytes)
+    return int(block) if block * itemsize >= 64 else 0
 
 
-def plan_sort(entries: int, keys: int, threads: int) -> Plan:
-    # Every slice's counts are summed by one thread, so they must be few beside the entries.
-    threads = min(threads_for(entries * 24, threads), max(entries // max(keys, 1), 1))
-    # Threads that place entries in the same cache lines slow each other, until those no longer stay cached.
-    if entries < 1 << 19 and entries < 64 * keys * threads:
-        threads = 1
-    return Plan(
-        "sort", Order(), Schedule(threads, threads), ("a stable counting sort, one slice to a thread",)
-    )
-
-
-def plan_take(form: Form, threads: int) -> Plan:
-    terms = form.batch * form.entries * form.width
-    threads = threads_for(terms * 2 * form.src.dtype.itemsize + form.batch * form.entries * 16, threads)
-    transposed = wants_transposing(form)
-    if transposed:
-        form = transpose(form)
-    tile = max(min(form.width, 256 if is_elementwise(form) else 1 << 16), 1)
-    lanes = (
-        1 if is_elementwise(form) else lanes_for(form, tile // 2 + 1, min(256 // form.src.dtype.itemsize, 64))
-    )
-    slices = ceil_div(slices_for(terms, threads), max(form.batch * ceil_div(form.width, tile), 1))
+def plan_take(spec: Spec, threads: int) -> Plan:
+    itemsize, transposed = spec.out.dtype.itemsize, _wants_transposing(spec)
+    threads = threads_for(spec.terms * 2 * itemsize + spec.batch * spec.entries * 16, threads)
+    spec = _transposed(spec) if transposed else spec
+    tile = greatest(least(spec.width, 256 if spec.is_elementwise else 1 << 16), 1)
+    lanes = 1 if spec.is_elementwise else _lanes_for(spec, tile // 2 + 1, min(256 // itemsize, 64))
+    independent = greatest(spec.batch * ceil_div(spec.width, tile), 1)
+    slices = 1 if threads == 1 else ceil_div(slices_for(spec.terms, threads), independent)
     schedule = Schedule(threads, slices, 1, tile, lanes, 1, transposed)
-    return Plan("take", Order(), schedule, ("rows are copied in the order of the index",))
+    return Plan(spec, "take", Order(), schedule, ("rows are copied in the order of the index",))

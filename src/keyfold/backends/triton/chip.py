@@ -2,14 +2,14 @@
 
 import functools
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import triton
+
+from keyfold.core import settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,21 +58,14 @@ INTERPRETER = Chip(
     fits_tiles=True,
 )
 
-_forced: ContextVar[Chip | None] = ContextVar("chip", default=None)
-
 
 def chip_for(device: torch.device) -> Chip:
-    return _forced.get() or _detect(device)
+    return settings.current.get().chip or _detect(device)
 
 
-@contextmanager
-def force_chip(chip: Chip) -> Iterator[None]:
+def force_chip(chip: Chip) -> AbstractContextManager[None]:
     """For tests and `explain`: plan for `chip`, whatever the device is."""
-    token = _forced.set(chip)
-    try:
-        yield
-    finally:
-        _forced.reset(token)
+    return settings.changed(chip=chip)
 
 
 @functools.cache

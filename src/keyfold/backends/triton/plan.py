@@ -12,14 +12,14 @@ from keyfold.backends.triton.kernels.reducers import Reducer
 from keyfold.backends.triton.kernels.sort import Runs
 from keyfold.backends.triton.kernels.table_encoding import Encoding
 from keyfold.backends.triton.launch import pairwise, segmented, sort, table, take
-from keyfold.backends.triton.launch.index import UNCHECKED, check_for, record_keys
+from keyfold.backends.triton.launch.index import UNCHECKED, check_for, record_bounds, record_keys
 from keyfold.backends.triton.launch.reducers import reducer_for
 from keyfold.backends.triton.launch.table import encoding_for
 from keyfold.backends.triton.launch.views import view
 from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot
-from keyfold.backends.triton.spec import Spec
 from keyfold.backends.triton.tuning import MOST_ENTRIES, NOMINAL_BYTES, RANK_ENTRIES, SHORT_FIBER, SMALL_TABLE
-from keyfold.core.dtypes import INT64, DType
+from keyfold.core.dtypes import INT64
+from keyfold.core.spec import Spec
 
 STRATEGIES = ("pairwise", "owned", "private", "atomic", "rank", "sort")
 
@@ -29,6 +29,8 @@ class Plan:
     strategy: str
     reasons: tuple[str, ...]
     recipe: Recipe = field(compare=False, repr=False)
+    spec: Spec = field(compare=False, repr=False)
+    chip: Chip = field(repr=False)
 
     def __str__(self) -> str:
         steps = ", ".join(map(str, self.recipe.steps)) or "no launch"
@@ -42,9 +44,9 @@ def plan_scatter(spec: Spec, chip: Chip, forced: str | None = None) -> Plan:
     strategy, reason = as_forced(settled(spec) or _choose(spec, chip, encoding, forced), forced)
     if encoding and strategy in _TABLES:
         _TABLES[strategy](recipe, chip, spec, reducer_for(spec, chip, counts=True), encoding)
-        return Plan(strategy, (reason, f"terms are kept as integers: {encoding.name}"), recipe)
+        return Plan(strategy, (reason, f"terms are kept as integers: {encoding.name}"), recipe, spec, chip)
     _BY_RUNS[strategy](recipe, chip, spec, reducer)
-    return Plan(strategy, (reason,), recipe)
+    return Plan(strategy, (reason,), recipe, spec, chip)
 
 
 def settled(spec: Spec) -> tuple[str, str] | None:
@@ -160,29 +162,28 @@ _BY_RUNS: dict[str, Callable[[Recipe, Chip, Spec, Reducer], None]] = {
 _TABLES = {"owned": table.record_owned, "private": table.record_private, "atomic": table.record_atomic}
 
 
-def guess_bins(chip: Chip, dtype: DType, batch: int, entries: int) -> int:
-    """The most bins that can be counted while an index is read for its length, at no extra cost; or 0."""
-    if batch != 1 or not SHORT_FIBER < entries < 1 << 31 or not (chip.has_atomics and chip.has_float64):
-        return 0
-    return min(1 << dtype.digits, chip.table_bytes // 4, entries // 4)
+def plan_extent(spec: Spec, chip: Chip) -> Plan:
+    recipe = Recipe(chip.most_programs)
+    record_bounds(recipe, chip, spec)
+    return Plan("extent", ("one launch reads the index",), recipe, spec, chip)
 
 
 def plan_take(spec: Spec, chip: Chip) -> Plan:
     recipe = Recipe(chip.most_programs)
     take.record_take(recipe, chip, spec)
-    return Plan("take", ("one launch checks the index and copies the rows",), recipe)
+    return Plan("take", ("one launch checks the index and copies the rows",), recipe, spec, chip)
 
 
 def plan_dots(spec: Spec, chip: Chip) -> Plan:
     recipe = Recipe(chip.most_programs)
     take.record_dots(recipe, chip, spec)
-    return Plan("dots", ("one launch checks the indices and multiplies the rows",), recipe)
+    return Plan("dots", ("one launch checks the indices and multiplies the rows",), recipe, spec, chip)
 
 
 def plan_ravel(spec: Spec, chip: Chip) -> Plan:
     recipe = Recipe(chip.most_programs)
     record_keys(recipe, chip, spec, check_for(spec), KeyStore(view(Slot.OUT, spec.out, 1, 1), -1))
-    return Plan("ravel", ("one launch checks the indices and joins them",), recipe)
+    return Plan("ravel", ("one launch checks the indices and joins them",), recipe, spec, chip)
 
 
 def plan_group(spec: Spec, chip: Chip) -> Plan:
@@ -191,4 +192,4 @@ def plan_group(spec: Spec, chip: Chip) -> Plan:
     runs = sort.record_sort(recipe, chip, spec, Buffer(Slot.OFFSETS, INT64))
     recipe.call(torch.Tensor.copy_, Buffer(Slot.ORDER, spec.out.dtype), runs.order)
     record_keys(recipe, chip, spec, UNCHECKED, KeyStore(view(Slot.OUT, spec.out, 1, 1), -1))
-    return Plan("sort", ("the keys are sorted in their narrowest type",), recipe)
+    return Plan("sort", ("the keys are sorted in their narrowest type",), recipe, spec, chip)

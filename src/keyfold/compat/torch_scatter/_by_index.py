@@ -6,12 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+import keyfold as kf
 from keyfold.arrays import tensors
 from keyfold.compat.torch_scatter import _shared
 from keyfold.compat.torch_scatter._shared import check_out, expand, fresh, read_src
-from keyfold.core.dispatch import solve
-from keyfold.core.problem import Index, Scatter, Take
-from keyfold.ops.aggregate import aggregate
+from keyfold.core.problem import Index, keys_of
 from keyfold.ops.arguments import (
     flattened,
     read_dim,
@@ -20,7 +19,6 @@ from keyfold.ops.arguments import (
     replace_axis,
     with_default_size,
 )
-from keyfold.ops.softmax import normalize
 from keyfold.torch import steps
 
 _DIVISOR_OFFSET = 1e-6
@@ -52,13 +50,13 @@ def gather_coo(src: Tensor, index: Tensor, out: Tensor | None) -> Tensor:
     check_out(out, src, dim, index.shape[dim])
     keys = read_index(tensors, index, "index", src, src.shape[dim], "raise")
     keys = _line_up(keys, dim, replace_axis(src.shape, dim, index.shape[dim]))
-    rows = _take(src, dim, keys)
+    rows = kf.take(src, keys, dim=dim)
     return rows if out is None else out.copy_(rows)
 
 
 def softmax(src: Tensor, index: Tensor, dim: int, size: int | None, log: bool) -> Tensor:
     src, dim, keys = _read(_floating(src), index, dim, None, size)
-    return normalize(tensors, src, keys, dim, log)
+    return kf.softmax(src, keys, dim=dim, log=log)
 
 
 def logsumexp(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None) -> Tensor:
@@ -66,9 +64,9 @@ def logsumexp(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: in
     if out is None:
         return fresh(src, dim, keys, "logsumexp")[0]
     # `out` is one more term of each group, which an empty group then keeps.
-    logs = steps.reduce(steps.widen(src), dim, keys, "logsumexp", fill=-math.inf)
+    logs = kf.aggregate(steps.widen(src), keys, "logsumexp", dim=dim)
     pairs = torch.stack([logs, out.to(logs.dtype)])
-    return out.copy_(aggregate(pairs, pairs.new_zeros(2, dtype=torch.int64), "logsumexp", size=1)[0])
+    return out.copy_(kf.aggregate(pairs, pairs.new_zeros(2, dtype=torch.int64), "logsumexp", size=1)[0])
 
 
 def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, unbiased: bool) -> Tensor:
@@ -76,11 +74,11 @@ def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | No
     src = src if tensors.dtype_of(src).inexact else src.to(torch.get_default_dtype())
     src, dim, keys = _read(src, index, dim, out, size)
     wide = steps.widen(src)
-    sizes = steps.reduce(wide.detach().abs(), dim, keys, "amax")
+    sizes = kf.aggregate(wide.detach().abs(), keys, "amax", dim=dim)
     scale = _scale(sizes if out is None else sizes.maximum(out.detach().abs().sqrt().to(sizes.dtype)))
     if steps.possibly(scale != 1):
-        wide = wide / _take(scale, dim, keys)
-    deviations = wide - _take(fresh(wide, dim, keys, "mean")[0], dim, keys)
+        wide = wide / kf.take(scale, keys, dim=dim)
+    deviations = wide - kf.take(fresh(wide, dim, keys, "mean")[0], keys, dim=dim)
     squares = fresh(deviations * deviations, dim, keys, "sum")[0]
     if out is not None:
         scale = torch.where(squares == 0, 1, scale)  # `out` alone needs none, and could underflow by it
@@ -124,7 +122,7 @@ def _read(
 
 def _line_up(keys: Index, dim: int, shape: tuple[int, ...]) -> Index:
     """The index for terms of `shape`: 1-D if it only repeats across the fibers, else of that shape."""
-    values = keys.array
+    values = keys_of(keys)
     if values.ndim == 1:
         if values.shape[0] == shape[dim]:
             return keys
@@ -132,10 +130,6 @@ def _line_up(keys: Index, dim: int, shape: tuple[int, ...]) -> Index:
     else:
         values = expand(values, "index", shape)
     return steps.by_rows(replace(keys, values=values, shape=values.shape), dim)
-
-
-def _take(src: Tensor, dim: int, keys: Index) -> Tensor:
-    return solve(tensors, Take(src, dim, keys), src)
 
 
 def _reduce(
@@ -148,11 +142,11 @@ def _reduce(
         if how == "mean" and rounding == "trunc":
             out = _shared.truncated(out, src, dim, keys)
     elif how in ("sum", "prod"):
-        solve(tensors, Scatter(out, dim, keys, src, how, True, True), out, src)
+        (kf.scatter_reduce_ if keys.is_elementwise else kf.index_reduce_)(out, dim, keys, src, how)
     elif how == "mean":  # `out` joins the sum, but not the count
         inexact = tensors.dtype_of(out).inexact
         wide = steps.widen(out) if inexact else out.to(torch.int64)
-        sums = solve(tensors, Scatter(wide, dim, keys, src, "sum"), wide, src)
+        sums = (kf.scatter_add if keys.is_elementwise else kf.index_add)(wide, dim, keys, src)
         count = _shared.count(src, dim, keys).clamp(min=1)
         out.copy_(sums.div(count, rounding_mode=None if inexact else rounding))
     else:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+import keyfold as kf
 from keyfold.arrays import tensors
 from keyfold.compat.torch_scatter import _shared
 from keyfold.compat.torch_scatter._shared import check_out, fresh, read_src
-from keyfold.core.dispatch import solve
-from keyfold.core.problem import Index, Take
+from keyfold.core.problem import Index
 from keyfold.ops.arguments import read_index
 from keyfold.ops.grouping import segments
 
@@ -69,7 +69,7 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None) -> Tensor:
         if found.batch:
             rows = torch.nn.functional.pad(rows, (0, 0) * (rows.ndim - dim - 1) + (0, 1))  # the spare segment
         rows = found.join(rows)
-        return found.part(solve(tensors, Take(rows, found.dim, found.keys), rows), entries)
+        return found.part(kf.take(rows, found.keys, dim=found.dim), entries)
 
     if out is None:
         return spread(src)
@@ -78,7 +78,7 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None) -> Tensor:
 
 
 def _read_offsets(indptr: Tensor, src: Tensor) -> tuple[Tensor, int]:
-    offsets = read_index(tensors, indptr, "indptr", src, None, "raise").array
+    offsets = read_index(tensors, indptr, "indptr", src, None, "raise").values
     dim = _shared.last_axis(offsets, "indptr", src)
     if not offsets.shape[dim]:  # no segments
         offsets = offsets.new_zeros((*offsets.shape[:dim], 1))

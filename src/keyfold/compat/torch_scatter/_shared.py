@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import keyfold as kf
 from keyfold.arrays import Shape, tensors
-from keyfold.core.dispatch import solve
-from keyfold.core.problem import Fresh, Index, Scatter
+from keyfold.core.problem import Index
 from keyfold.core.reductions import REDUCTIONS
 from keyfold.ops.arguments import check_choice, check_defined, read_source, replace_axis
 from keyfold.torch import steps
@@ -69,15 +69,14 @@ def fresh(src: Tensor, dim: int, keys: Index, how: str, with_arg: bool = False) 
     selects = REDUCTIONS[how].selects
     # The first of tied elements alone gets the gradient, so a call that may be differentiated finds it.
     with_arg = selects and (with_arg or tensors.is_traced([src]))
-    target = Fresh(replace_axis(src.shape, dim, keys.size), tensors.dtype_of(src), 1 if how == "prod" else 0)
-    result = solve(
-        tensors, Scatter(target, dim, keys, src, how, False, False, None, None, selects, with_arg), src
-    )
+    options: dict[str, Any] = {"nan": "omit" if selects else "propagate", "fill": int(how == "prod")}
+    result = kf.aggregate(src, keys, how, dim=dim, dtype=src.dtype, return_arg=with_arg, **options)
     return result if with_arg else (result, None)
 
 
 def count(src: Tensor, dim: int, keys: Index) -> Tensor:
-    return steps.count_terms(Scatter(None, dim, keys, src, "sum"))
+    ones, axis = steps.ones_beside(keys, dim, src.shape[dim], torch.int64)
+    return steps.along(kf.aggregate(ones, keys, dim=axis), dim, src.ndim)
 
 
 def truncated(means: Tensor, src: Tensor, dim: int, keys: Index) -> Tensor:
@@ -85,7 +84,7 @@ def truncated(means: Tensor, src: Tensor, dim: int, keys: Index) -> Tensor:
     if tensors.dtype_of(src).kind != "i":
         return means
     # A sum may wrap, but whether its division was exact survives that.
-    inexact = steps.reduce(src, dim, keys, "sum", torch.int64) != means * count(src, dim, keys)
+    inexact = kf.aggregate(src, keys, dim=dim) != means * count(src, dim, keys)
     return means + ((means < 0) & inexact)
 
 

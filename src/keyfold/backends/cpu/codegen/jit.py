@@ -70,7 +70,7 @@ def _inline(helper: Function, parameter_for: Callable[[Any], Any]) -> Function:
 @global_compiler_lock
 @functools.cache  # again, for a thread that has waited for the lock
 def compiled(kernel: Callable[..., int], variant: Any = None) -> int:
-    """The address of `kernel` as a C function. Its first parameter is a record, which gets the variant."""
+    """The address of `kernel` as a C function. Its first parameter, if a record, gets the variant."""
     if numba.config.DISABLE_JIT:
         raise RuntimeError(
             "keyfold's CPU kernels cannot run without Numba's compiler; unset NUMBA_DISABLE_JIT"
@@ -82,8 +82,11 @@ def compiled(kernel: Callable[..., int], variant: Any = None) -> int:
 
 
 def _machine_code(kernel: Callable[..., int], variant: Any, name: str) -> bytes:
-    first, *others = (parameter.annotation for parameter in inspect.signature(kernel).parameters.values())
-    parameters = (RecordType(first, variant), *(types.int64 if x is int else RecordType(x) for x in others))
+    kinds = [parameter.annotation for parameter in inspect.signature(kernel).parameters.values()]
+    variants = [variant, *[None] * (len(kinds) - 1)]
+    parameters = tuple(
+        types.int64 if x is int else RecordType(x, y) for x, y in zip(kinds, variants, strict=True)
+    )
     collects = gc.isenabled()
     gc.disable()  # beside PyTorch's objects, collections take a third of the time
     try:
@@ -112,6 +115,6 @@ def _origin() -> str:
     """All that machine code depends on, beside its kernel and variant."""
     here, package = Path(__file__).parent, Path(__file__).parents[3]
     files = [file for name in ("codegen", "kernels", "runtime") for file in here.with_name(name).glob("*.py")]
-    files += [package / "core/reductions.py", package / "core/dtypes.py"]
+    files += [package / "core/reductions.py", package / "core/dtypes.py", *package.glob("prepared/*.py")]
     sources = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
     return f"{sources} {numba.__version__} {binding.llvm_version_info} {TRIPLE} {PROCESSOR} {FEATURES}"

@@ -48,6 +48,15 @@ def words_at(builder: Any, given: Any, address: Any) -> Any:
     return builder.inttoptr(address, WORD.as_pointer())
 
 
+@primitive(types.int64)
+def address_of(builder: Any, given: Any, record: Any) -> Any:
+    return builder.ptrtoint(record, WORD)
+
+
+def record_at(record: type) -> Callable[..., Any]:
+    return primitive(RecordType(record))(lambda builder, given, at: builder.inttoptr(at, WORD.as_pointer()))
+
+
 @primitive(types.none)
 def prefetch(builder: Any, given: Any, address: Any) -> None:
     """A hint, which is harmless at any address."""

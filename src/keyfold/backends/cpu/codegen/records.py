@@ -8,7 +8,6 @@ may write only to a record whose class says that it `changes`.
 import functools
 import hashlib
 import operator
-from array import array
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
@@ -44,11 +43,8 @@ def offset_of(record: type, path: str) -> int:
     return offset + offset_of(kind, rest) if rest else offset
 
 
-def pack(*records: Any) -> "array[int]":
-    packed = array("q")
-    for record in records:
-        packed.extend(array("q", _words_of(record.__class__)(record)))
-    return packed
+def words_of(record: Any) -> tuple[int, ...]:
+    return _words_of(record.__class__)(record)
 
 
 @functools.cache

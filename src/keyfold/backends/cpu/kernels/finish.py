@@ -8,6 +8,7 @@ from keyfold.backends.cpu.kernels.states import load_state, merge, write, write_
 from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
 
 ROWS_AHEAD = 16
+SLOTS_PER_TASK = 1 << 13  # of `finish_slices`: enough to stream, and few enough to share out
 
 
 @inline
@@ -17,12 +18,6 @@ def prefetch_output(job: Job, batch: int, key: int, column: int) -> None:
         prefetch(address + offset)
     if job.variant.out_bytes:
         prefetch(address + job.variant.out_bytes - 1)
-
-
-@inline
-def keys_per_finish(pitch: int) -> int:
-    """How many keys one task of `finish_slices` takes: enough to stream, and few enough to share out."""
-    return max((1 << 13) // pitch, 1)
 
 
 def finish_table(job: Job, cursor: Cursor) -> int:
@@ -57,7 +52,7 @@ def finish_table(job: Job, cursor: Cursor) -> int:
 
 def finish_slices(job: Job, task: int, worker: int) -> int:
     """Finish a share of the keys, once every slice has filled its table."""
-    cursor, share = new_cursor(), keys_per_finish(job.tables.pitch)
+    cursor, share = new_cursor(), max(SLOTS_PER_TASK // job.tables.pitch, 1)
     group, part = divmod(task, -(-job.split.owned_keys // share))
     place_cursor(job, cursor, group * job.split.slices)
     cursor.table, cursor.copies = (

@@ -5,10 +5,11 @@ It is `2**bits` words, each a number or -1, followed by the names in order. It i
 
 from keyfold.backends.cpu.codegen.jit import inline
 from keyfold.backends.cpu.codegen.primitives import words_at
+from keyfold.prepared.symbols import greatest
 
 
 def map_bits(names: int) -> int:
-    return (3 * max(names, 1)).bit_length()
+    return (3 * greatest(names, 1)).bit_length()
 
 
 def map_words(names: int) -> int:

@@ -3,6 +3,7 @@
 from keyfold.backends.cpu.codegen.jit import shared
 from keyfold.backends.cpu.codegen.primitives import (
     call,
+    clamp,
     integer_reader,
     pick,
     prefetch,
@@ -11,19 +12,20 @@ from keyfold.backends.cpu.codegen.primitives import (
     words_at,
 )
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Cursor, Job, Reader
-from keyfold.backends.cpu.kernels.tasks import new_block, new_cursor, place_cursor
+from keyfold.backends.cpu.kernels.tasks import new_block, new_cursor, note_highest, place_cursor
 
 LINE = 64
+_TOO_HIGH = 1 << 60  # for any result
 
 _value = integer_reader("values")
 
 
 @shared
-def key_of(reader: Reader, value: int, wraps: bool, ignores: bool) -> int:
+def key_of(reader: Reader, value: int) -> int:
     """The rules of `Index`."""
-    key = value + (value >> 63 & reader.size) if wraps else value
+    key = value + (value >> 63 & reader.wrap)
     key = pick(within(key, reader.size), key, reader.outside)
-    return pick(value == reader.ignore, DROPPED, key) if ignores else key
+    return pick((value == reader.ignore) & (reader.ignores != 0), DROPPED, key)
 
 
 @shared
@@ -51,7 +53,7 @@ def read_index(reader: Reader, cursor: Cursor, into: int) -> int:
     for line in range(lines):
         keys, address = words_at(into + 8 * line * length), start + line * values.entry
         for i in range(length):
-            key = key_of(reader, _value(reader, address, i * step), reading.wraps, reading.ignores)
+            key = key_of(reader, _value(reader, address, i * step))
             if reading.joins:
                 earlier = keys[i]
                 neither = pick(within(earlier, key), key, earlier)  # DROPPED, else BAD
@@ -94,18 +96,19 @@ def check_keys(job: Job, task: int, worker: int) -> int:
     return 0
 
 
-def find_bounds(job: Job, task: int, worker: int) -> int:
-    """Widen the thread's pair at `job.out` to cover the values of a slice that are not ignored."""
+def find_highest(job: Job, task: int, worker: int) -> int:
+    """Note the greatest value of a slice that is not ignored, and whether a negative one is bad."""
     cursor, reader = new_cursor(), job.reader
     start, stop = slice_bounds(job, place_cursor(job, cursor, task))
     step = job.variant.itemsize if job.variant.dense else reader.values.entry
     address = reader.values.address + cursor.batch * reader.values.batch + start * step
-    bounds = words_at(job.out.address + 16 * worker)
-    lowest, highest = bounds[0], bounds[1]
+    lowest, highest = 0, -1
     for i in range(stop - start):
         value = _value(job, address, i * step)
-        ignored = job.variant.ignores and value == reader.ignore
-        lowest = min(lowest, pick(ignored, 2**63 - 1, value ^ job.variant.bias))
-        highest = max(highest, pick(ignored, -(2**63), value ^ job.variant.bias))
-    bounds[0], bounds[1] = lowest, highest
+        ignored = (value == reader.ignore) & (reader.ignores != 0)
+        value = clamp(value, _TOO_HIGH) if job.variant.is_huge else value
+        lowest, highest = min(lowest, pick(ignored, 0, value)), max(highest, pick(ignored, -1, value))
+    note_highest(job.status, min(highest, _TOO_HIGH))
+    if lowest < 0 and reader.outside == BAD:
+        job.status.bad = 1
     return 0

@@ -16,7 +16,12 @@ class Status:
     """What the threads of a job share. It is the head of every job."""
 
     changes: ClassVar = True
+    work: int = 0  # what each thread runs
     kernel: int = 0
+    threads: int = 1
+    parallel: int = 0  # what starts them, and its argument
+    team: int = 0
+    following: int = 0  # the job to run next
     tasks: int = 0
     grain: int = 1  # tasks claimed at a time
     claimed: int = 0
@@ -37,8 +42,6 @@ class Strided:
 class Reading(NamedTuple):
     values: Access
     elementwise: bool = False
-    wraps: bool = False
-    ignores: bool = False
     joins: bool = False  # it refines the keys that an earlier reader left
 
     @property
@@ -50,9 +53,9 @@ class Reading(NamedTuple):
         return self.values.step == "unit"
 
     @property
-    def bias(self) -> int:
-        """What maps the values onto int64, by exclusive or, and keeps their order."""
-        return -(1 << 63) if self.values.dtype is UINT64 else 0
+    def is_huge(self) -> bool:
+        """Whether a value that reads as negative is a great one."""
+        return self.values.dtype is UINT64
 
 
 @dataclass(slots=True)
@@ -63,6 +66,8 @@ class Reader:
     kernel: int = 0
     values: Strided = field(default_factory=Strided)
     size: int = 0
+    wrap: int = 0  # is added to a negative value
+    ignores: int = 0
     ignore: int = 0
     outside: int = BAD  # what a value out of range becomes
     radix: int = 0  # joining gives `key * radix + value * weight`
@@ -95,16 +100,12 @@ class Variant(NamedTuple):
     hashes: bool = False
     direct: bool = False
     looks_ahead: bool = False  # slots, or the rows of runs, are prefetched
-    revisits: bool = False  # the outputs of one row after another are prefetched, all of them
-    replicates: bool = False  # every key has SPARE_ROWS slots, which its terms take in turn
-    keys: Access | None = None  # of the index, for a kernel that reads it itself, with the next two
-    wraps: bool = False
-    ignores: bool = False
+    keys: Access | None = None  # of the index, for a kernel that reads it itself
 
     @property
     def spreads(self) -> bool:
-        """Whether a hot key gets spare rows."""
-        return not (self.wide or self.hashes or self.direct or self.replicates)
+        """Whether a hot key may get spare rows."""
+        return not (self.wide or self.hashes or self.direct)
 
     @property
     def index_bytes(self) -> int:
@@ -163,6 +164,10 @@ class Split:
     tile_width: int = 1
     batches: int = 1  # that one task takes
     rows_ahead: int = 0  # of a tile, to prefetch
+    # For single numbers. They follow from lengths, so as variants they would compile as an input grows.
+    replicates: int = 0  # every key has SPARE_ROWS slots, which its terms take in turn
+    looks_ahead: int = 0  # slots are prefetched
+    revisits: int = 0  # the outputs of one row after another are prefetched, all of them
 
 
 @dataclass(slots=True)

@@ -4,7 +4,9 @@ A running result is a state: one vector for each of its planes. A reducer lifts 
 merges two states (the earlier terms on the left) and finishes a state to a number.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from keyfold.backends.cpu.codegen.convert import convert
@@ -218,8 +220,14 @@ def _exp_of_minus(x: Vector) -> Vector:
 
 def reducer_for(reduce: str, dtype: DType, with_position: bool, one_by_one: bool) -> Reducer:
     """The reducer for states of the precision of `dtype`. `one_by_one`, it makes no partial results."""
-    if reduce in ("amin", "amax"):
-        return (FirstExtreme if with_position else Extreme)(dtype, greatest=reduce == "amax")
-    mean = Mean if dtype.inexact else FlooredMean
-    prod = ScaledProduct if dtype.kind == "c" or (dtype.inexact and not one_by_one) else Product
-    return {"sum": Sum, "prod": prod, "mean": mean, "logsumexp": LogSumExp, "replace": Reducer}[reduce](dtype)
+    extreme = FirstExtreme if with_position else Extreme
+    makers: dict[str, Callable[[DType], Reducer]] = {
+        "sum": Sum,
+        "prod": ScaledProduct if dtype.kind == "c" or (dtype.inexact and not one_by_one) else Product,
+        "mean": Mean if dtype.inexact else FlooredMean,
+        "amin": functools.partial(extreme, greatest=False),
+        "amax": functools.partial(extreme, greatest=True),
+        "logsumexp": LogSumExp,
+        "replace": Reducer,
+    }
+    return makers[reduce](dtype)

@@ -27,7 +27,7 @@ from keyfold.core.reductions import REDUCTIONS, accumulator_type, needs_hits
 
 def _reducer(variant: Variant, short: bool) -> Reducer:
     """A short state takes at most FLOAT32_TERMS terms, so a sum can stay in the terms' own type."""
-    stays = short and REDUCTIONS[variant.reduce].merge == "sum"
+    stays = short and REDUCTIONS[variant.reduce].is_linear
     dtype = variant.term if stays else accumulator_type(variant.reduce, variant.term)
     return reducer_for(variant.reduce, dtype, variant.with_position, variant.direct)
 
@@ -138,7 +138,7 @@ class Emitter:
         if variant.includes_self:
             own = reducer.lift(converted(old, variant.term), self.constant(-1, INT64))
             state, count = reducer.merge(own, state), count + 1
-        elif REDUCTIONS[variant.reduce].merge == "sum" and variant.term.inexact:
+        elif REDUCTIONS[variant.reduce].is_linear and variant.term.inexact:
             state = [plane + 0.0 for plane in state]  # a sum starts from +0
         result = reducer.finish(state, count)
         if reducer.rounds and variant.term.inexact and variant.out.dtype is not BFLOAT16:

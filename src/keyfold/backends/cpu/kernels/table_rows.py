@@ -34,7 +34,7 @@ class Staging(NamedTuple):
     direct: bool
 
 
-def reduce_stream(job: Job, task: int, worker: int) -> int:
+def reduce_rows(job: Job, task: int, worker: int) -> int:
     variant = job.variant
     index, cursor = job.reader.values, new_cursor()
     start, stop = slice_bounds(job, place_cursor(job, cursor, task))

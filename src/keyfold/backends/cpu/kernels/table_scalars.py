@@ -1,4 +1,4 @@
-"""Reduces single numbers by one index, in a single loop. It gives the bits of `reduce_stream`.
+"""Reduces single numbers by one index, in a single loop. It gives the bits of `reduce_rows`.
 
 So little is done for each entry that staging would take as long again, and would keep memory idle meanwhile.
 The loop runs along a line: a row of a tile, or with one column a block of entries. The plan sets the column
@@ -24,6 +24,7 @@ from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
 _value = integer_reader("keys")
 STREAM_AHEAD = 512  # entries
 OUTPUTS_AHEAD, SLOTS_AHEAD = 32, 192
+PLAIN, HOT, REPLICATED = range(3)  # how a key finds its slot
 
 
 def reduce_scalars(job: Job, task: int, worker: int) -> int:
@@ -34,13 +35,14 @@ def reduce_scalars(job: Job, task: int, worker: int) -> int:
     corner = index.address + cursor.batch * index.batch
     # Values below this are keys as they stand. It rises with the highest key, which so costs nothing to find.
     limit = job.status.highest + 1
+    mode = (REPLICATED if job.split.replicates else HOT) if variant.spreads else PLAIN
     for first in range(start, stop, 1 if variant.elementwise else BLOCK):
         if variant.elementwise:
             entry, left, right = first, cursor.column, cursor.column + cursor.columns
         else:
             entry, left, right = 0, first, min(first + BLOCK, stop)
         line = corner + entry * index.entry
-        if variant.spreads and right - left == BLOCK:
+        if variant.spreads and not job.split.replicates and right - left == BLOCK:
             voters = _key(job, line, left), _key(job, line, left + BLOCK // 2), _key(job, line, right - 1)
             follow_hot_key(job, cursor, *voters)
         cursor.first, column = entry, left
@@ -53,13 +55,13 @@ def reduce_scalars(job: Job, task: int, worker: int) -> int:
                 key = _key(job, line, column)
                 if key >= 0:
                     limit = max(limit, key + 1)
-                    _add(job, place, key, column, column - left & SPARE_ROWS - 1, variant.spreads)
+                    _add(job, place, key, column, column - left & SPARE_ROWS - 1, mode)
                 elif key == BAD:
                     job.status.bad = 1
                 column += 1
         if job.status.bad:
             return 0
-    if variant.replicates:
+    if variant.spreads and job.split.replicates:
         _merge_replicas(job, cursor.table)
     close_table(job, cursor, limit - 1)
     return 0
@@ -72,7 +74,7 @@ def _read(job: Job, line: int, column: int) -> int:
 
 @inline
 def _key(job: Job, line: int, column: int) -> int:
-    return key_of(job.reader, _read(job, line, column), job.variant.wraps, job.variant.ignores)
+    return key_of(job.reader, _read(job, line, column))
 
 
 def add_groups(job: Job, cursor: Cursor, line: int, column: int, right: int, limit: int) -> int:
@@ -80,14 +82,16 @@ def add_groups(job: Job, cursor: Cursor, line: int, column: int, right: int, lim
 
     It is a kernel of its own so that its loop has the registers to itself.
     """
-    # Twice, so that the usual loop is compiled without the test for a hot key.
+    # Once for each mode, so that the usual loop is compiled without the others' tests.
+    if job.variant.spreads and job.split.replicates:
+        return _add_groups(job, cursor, line, column, right, limit, REPLICATED)
     if job.variant.spreads and cursor.hot != NO_KEY:
-        return _add_groups(job, cursor, line, column, right, limit, True)
-    return _add_groups(job, cursor, line, column, right, limit, False)
+        return _add_groups(job, cursor, line, column, right, limit, HOT)
+    return _add_groups(job, cursor, line, column, right, limit, PLAIN)
 
 
 @inline
-def _add_groups(job: Job, cursor: Cursor, line: int, group: int, right: int, limit: int, is_hot: bool) -> int:
+def _add_groups(job: Job, cursor: Cursor, line: int, group: int, right: int, limit: int, mode: int) -> int:
     variant = job.variant
     entry, rows = cursor.first, job.split.rows_ahead
     src = job.src.address + cursor.batch * job.src.batch + entry * job.src.entry
@@ -102,16 +106,16 @@ def _add_groups(job: Job, cursor: Cursor, line: int, group: int, right: int, lim
         prefetch(index_ahead + group * variant.index_bytes)
         if variant.src_bytes:
             prefetch(src_ahead + group * variant.src_bytes)
-        if variant.revisits:
+        if not variant.elementwise and job.split.revisits:
             prefetch(base_ahead + min(group, job.size) * job.base.entry)
         # The processor overlaps so short a loop's misses by itself, unless they are few and go to memory.
-        if variant.looks_ahead and (variant.direct or is_hot):
+        if job.split.looks_ahead and (variant.direct or mode == HOT):
             _prefetch_slots(job, cursor, line, group, right if variant.elementwise else job.entries)
         for turn in range(SPARE_ROWS):
             key = _read(job, line, group + turn)
             if rarely(not within(key, limit)):
                 return group + turn
-            _add(job, place, key, group + turn, turn, is_hot)
+            _add(job, place, key, group + turn, turn, mode)
         group += SPARE_ROWS
     return group
 
@@ -135,7 +139,7 @@ def _prefetch_slots(job: Job, cursor: Cursor, line: int, group: int, stop: int) 
 
 
 @inline
-def _add(job: Job, place: tuple[int, ...], key: int, column: int, turn: int, is_hot: bool) -> None:
+def _add(job: Job, place: tuple[int, ...], key: int, column: int, turn: int, mode: int) -> None:
     variant = job.variant
     table, batch, entry, left, hot, spares = place
     if variant.direct:
@@ -144,10 +148,10 @@ def _add(job: Job, place: tuple[int, ...], key: int, column: int, turn: int, is_
     else:
         if variant.elementwise:
             slot = key * job.tables.pitch + column - left
-        elif variant.replicates:
+        elif mode == REPLICATED:
             slot = key * SPARE_ROWS + turn
         else:
-            slot = pick(key == hot, spares + turn, key) if is_hot else key
+            slot = pick(key == hot, spares + turn, key) if mode == HOT else key
         store_state(
             job, table, slot, add_term(job, batch, entry, entry, column, 1, load_state(job, table, slot))
         )

@@ -1,17 +1,39 @@
 """How threads share out the tasks of a job."""
 
 from keyfold.backends.cpu.codegen.jit import shared
-from keyfold.backends.cpu.codegen.primitives import atomic, call, stack_record, stack_words, swap_float_mode
+from keyfold.backends.cpu.codegen.primitives import (
+    atomic,
+    call,
+    record_at,
+    stack_record,
+    stack_words,
+    swap_float_mode,
+)
 from keyfold.backends.cpu.codegen.records import offset_of
 from keyfold.backends.cpu.kernels.jobs import BLOCK, Cursor, Job, Status
 
 _IEEE_MODE = 0x1F80
 
 new_cursor = stack_record(Cursor)
+_status_at = record_at(Status)
 new_block = stack_words(BLOCK)
 note_highest = atomic("max", offset_of(Status, "highest"))
 _claim = atomic("add", offset_of(Status, "claimed"))
 _enlist = atomic("add", offset_of(Status, "workers"))
+
+
+def run_jobs(address: int) -> int:
+    """Run a job and those that follow it, up to the first that meets bad data. Gives whether one did."""
+    while address:
+        status = _status_at(address)
+        if status.threads > 1:
+            call(status.parallel, status.work, address, status.threads, status.team)
+        else:
+            call(status.work, address)
+        if status.bad:
+            return 1
+        address = status.following
+    return 0
 
 
 def work(status: Status) -> int:

@@ -6,63 +6,41 @@ the last cache where the whole source would not. Columns are independent, so no 
 
 from dataclasses import replace
 
-from keyfold.backends import writes
-from keyfold.backends.cpu.launch.copy import Copy
-from keyfold.backends.cpu.launch.job import flat, scratch
-from keyfold.backends.cpu.launch.output import Arrays, Spec
-from keyfold.backends.cpu.launch.segmented import RunReduction
+from keyfold.backends.cpu.launch.job import Run
+from keyfold.backends.cpu.launch.output import addresses_of
+from keyfold.backends.cpu.launch.segmented import reduce_at
 from keyfold.backends.cpu.launch.sort import Found
-from keyfold.backends.cpu.launch.take import reordering
+from keyfold.backends.cpu.launch.take import copy, reorder
 from keyfold.backends.cpu.plan import Plan
-from keyfold.core.dtypes import DType
-from keyfold.core.layout import Operand
+from keyfold.core.spec import Buffers, Operand, flat
 
 
-class BlockedReduction:
-    def __init__(self, spec: Spec, plan: Plan, order: DType | None, visits_all: bool) -> None:
-        form, threads, block = spec.form, plan.schedule.threads, plan.schedule.block_width
-        assert spec.gather
-        self._form, self._block_bytes = form, form.rows * block * form.src.dtype.itemsize
-        gather, weights = spec.gather[0], form.weights
-        # Every block walks the rows and weights, so they are put in the runs' order once.
-        self._reorderings = {}
-        if order and not spec.gather_is_sorted:
-            self._reorderings["gather"] = reordering(gather, order, form.entries, threads), gather.dtype
-            gather = flat(gather.dtype)
-        if order and weights:
-            self._reorderings["weights"] = reordering(weights, order, form.entries, threads), weights.dtype
-            weights = flat(weights.dtype)
-        itemsize = form.src.dtype.itemsize
-        packed = Operand(form.src.dtype, 0, block * itemsize, itemsize, False, 0, 0)
-        self._steps = {}
-        for width in {block, form.width % block} - {0}:
-            narrow = replace(form, width=width, src=packed, weights=weights)
-            narrow_plan = replace(plan, schedule=replace(plan.schedule, tile_width=width))
-            narrow_spec = spec._replace(form=narrow, gather=(gather, spec.gather[1]))
-            pack = Copy(packed, form.src, 1, form.rows, width, threads)
-            self._steps[width] = pack, RunReduction(narrow_spec, narrow_plan, None, visits_all)
-        self._block, self._in_place = block, spec.request.in_place
+def reduce(call: Run, plan: Plan, buffers: Buffers, found: Found) -> None:
+    spec, block, at = plan.spec, plan.schedule.block_width, addresses_of(call, plan.spec, buffers)
+    src, gather, weights = spec.src, spec.gather, spec.weights
+    assert src and gather
 
-    def __call__(self, found: Found, gather: int, arrays: Arrays) -> None:
-        if self._in_place:
-            return writes.together(lambda: self._reduce(found, gather, arrays))
-        self._reduce(found, gather, arrays)
+    def in_order(values: Operand, address: int) -> int:
+        assert found.order
+        ordered = call.scratch(spec.entries * values.dtype.itemsize)
+        reorder(call, values, address, found.order, found.runs.order, spec.entries, ordered)
+        return ordered
 
-    def _reduce(self, found: Found, gather: int, arrays: Arrays) -> None:
-        form, (src, weights, out, base, _), order = self._form, arrays, found[3]
-        per_entry, owners = {"gather": gather, "weights": weights}, {}
-        for name, (reorder, dtype) in self._reorderings.items():
-            owners[name], address = scratch(form.entries * dtype.itemsize)
-            reorder(order, per_entry[name], address)
-            per_entry[name] = address
-        owners["block"], packed = scratch(self._block_bytes)
-        found = (*found[:4], (found, owners))
-        for column in range(0, form.width, self._block):
-            pack, reduce = self._steps[min(self._block, form.width - column)]
-            pack(packed, src + column * form.src.column)
-            old = base + column * (form.base.column if form.base else 0)
-            reduce(
-                found,
-                per_entry["gather"],
-                (packed, per_entry["weights"], out + column * form.out.column, old, 0),
-            )
+    if found.order:  # every block walks the rows and weights, so they are put in the runs' order once
+        at = at._replace(gather=found.sorted_rows or in_order(gather.operand, at.gather))
+        at = at._replace(weights=in_order(weights, at.weights) if weights else 0)
+        gather, weights = gather._replace(operand=flat(gather.operand.dtype)), weights and flat(weights.dtype)
+    packed = Operand(src.dtype, 0, block * src.dtype.itemsize, src.dtype.itemsize)
+    address = call.scratch(spec.rows * packed.entry)
+    for column in range(0, spec.width, block):
+        width = min(block, spec.width - column)
+        copy(call, packed, address, src, at.src + column * src.column, (1, spec.rows, width))
+        narrow = replace(spec, width=width, src=packed, weights=weights, gather=gather)
+        out, base = (
+            at.out + column * spec.out.column,
+            at.base + column * (spec.base.column if spec.base else 0),
+        )
+        part = replace(plan, spec=narrow, schedule=replace(plan.schedule, tile_width=width))
+        reduce_at(
+            call, part, at._replace(src=address, out=out, base=base), Found(found.runs, None, found.are_all)
+        )

@@ -1,101 +1,83 @@
-"""Solves the problems that read indices and nothing else."""
+"""Describes indices to kernels, and launches those that read nothing else."""
 
-import functools
-from array import array
-from dataclasses import replace
-from typing import Any
+import numpy as np
 
-from keyfold.arrays import Array, Library
-from keyfold.backends import announce
-from keyfold.backends.cpu.kernels import index
-from keyfold.backends.cpu.kernels.jobs import Reader
-from keyfold.backends.cpu.launch.job import (
-    INDEX,
-    OUT,
-    Check,
-    Launch,
-    Rules,
-    as_word,
-    job_template,
-    operand_of,
-    prefer_huge_pages,
-    reader,
-    reading,
-    rules_of,
-    sliced,
-    strided,
-)
-from keyfold.backends.cpu.launch.sort import Sort
-from keyfold.backends.cpu.plan import ceil_div, slices_for, threads_for
-from keyfold.backends.cpu.runtime.threads import choose_threads
-from keyfold.core.dtypes import INT64
+from keyfold.backends.cpu.codegen.jit import compiled
+from keyfold.backends.cpu.codegen.memory import Access
+from keyfold.backends.cpu.kernels import index as kernels
+from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Job, Reader, Reading, Strided
+from keyfold.backends.cpu.launch.job import Run, Words, sliced, strided
+from keyfold.backends.cpu.plan import Plan, slices_for, threads_for
 from keyfold.core.errors import BadData
-from keyfold.core.problem import Index, Ravel
-from keyfold.groups import Groups
-
-_NO_BOUNDS = array("q", [(1 << 63) - 1, -(1 << 63)])
+from keyfold.core.spec import Buffers, IndexSpec, Spec
+from keyfold.prepared.symbols import ceil_div, greatest, least
 
 
-def bounds(lib: Library, index: Index, every: int = 1) -> tuple[int, int]:
-    values = index.array
-    template, launch, bias = _bounds_job(lib, lib.layout(values), index.ignore, every, choose_threads(lib))
-    job, pairs = template[:], _NO_BOUNDS * launch.threads
-    job[INDEX], job[OUT] = lib.address(values), pairs.buffer_info()[0]
-    launch(job)
-    low, high = pairs if launch.threads == 1 else (min(pairs[::2]), max(pairs[1::2]))
-    return (low - bias, high - bias) if low <= high else (0, -1)
+def reading(index: IndexSpec, elementwise: bool = False, joins: bool = False) -> Reading:
+    operand = index.operand
+    dense = (operand.column if elementwise else operand.entry) == operand.dtype.itemsize
+    return Reading(Access(operand.dtype, "unit" if dense else "any", operand.swapped), elementwise, joins)
 
 
-@functools.lru_cache(maxsize=1024)
-def _bounds_job(
-    lib: Library, layout: Any, ignore: int | None, every: int, threads: int
-) -> tuple[Any, Launch, int]:
-    operand = operand_of(lib, layout)
-    operand = operand._replace(entry=operand.entry * every)
-    batch, entries = (1, *layout[1])[-2], ceil_div(layout[1][-1], every)
-    threads = threads_for(batch * entries * 8, threads)
-    split = sliced(entries, ceil_div(slices_for(batch * entries, threads), max(batch, 1)))
-    variant = reading(operand, Rules(0, False, ignore))
-    values = replace(Reader(), values=strided(operand), ignore=as_word(ignore or 0))
-    launch = Launch(index.find_bounds, variant, batch * split.slices, threads)
-    return job_template([values], entries=entries, split=split), launch, variant.bias
-
-
-def ravel(lib: Library, problem: Ravel) -> Array:
-    arrays = [index.array for index in problem.indices]
-    described = tuple(
-        (lib.layout(values), rules_of(index)) for values, index in zip(arrays, problem.indices, strict=True)
+def rules(index: IndexSpec, address: int) -> Reader:
+    """For a kernel that reads the index itself."""
+    wrap = index.size if index.wrap and index.operand.dtype.kind == "i" else 0
+    ignoring = index.ignore is not None, index.ignore_bits
+    return Reader(
+        0, strided(index.operand, address), index.size, wrap, *ignoring, BAD if index.strict else DROPPED
     )
-    out = lib.empty(arrays[0], arrays[0].shape, INT64)
-    prefer_huge_pages(lib, out, 8 * len(out))
-    if not _ravel_job(lib, described, choose_threads(lib))(
-        [lib.address(each) for each in arrays], lib.address(out)
-    ):
-        raise BadData
-    return out
 
 
-@functools.lru_cache(maxsize=1024)
-def _ravel_job(lib: Library, indices: Any, threads: int) -> Check:
+def reader(index: IndexSpec, address: int, elementwise: bool = False, role: str = "first") -> Reader:
+    """After the "first" index, another is a further "digit" of the key, or a "guard" that may drop it."""
+    made = rules(index, address)
+    made.kernel = compiled(kernels.read_index, reading(index, elementwise, role != "first"))
+    made.radix, made.weight = (1, 0) if role == "guard" else (index.size, 1)
+    return made
+
+
+def readers_of(spec: Spec, buffers: Buffers, call: Run) -> list[Reader]:
+    call.owners.append(keys := buffers.keys(spec))  # another thread may replace those that segments have kept
     readers = [
-        reader(operand_of(lib, layout), Rules(*rules), role="digit" if number else "first")
-        for number, (layout, rules) in enumerate(indices)
+        reader(index, buffers.lib.address(array), spec.is_elementwise, "digit" if place else "first")
+        for place, (index, array) in enumerate(zip(spec.indices, keys, strict=True))
     ]
-    return Check(readers, 1, indices[0][0][1][0], 1, threads)
+    if spec.gather:
+        readers.append(reader(spec.gather, buffers.lib.address(buffers.gather), role="guard"))
+    return readers
 
 
-def group(lib: Library, index: Index) -> Groups:
-    values = index.array
-    sort = _group_job(lib, lib.layout(values), rules_of(index), choose_threads(lib))
-    announce("cpu", sort.plan)
-    entry_keys, order = (lib.empty(values, values.shape, sort.position) for _ in range(2))
-    offsets = lib.empty(values, (index.size + 1,), INT64)
-    for each in (entry_keys, order):
-        prefer_huge_pages(lib, each, len(each) * sort.position.itemsize)
-    sort.into([lib.address(values)], lib.address(entry_keys), lib.address(order), lib.address(offsets))
-    return Groups.trusted(offsets, order, entry_keys)
+def check(call: Run, readers: list[Reader], batch: int, entries: int, width: int, out: int = 0) -> Words:
+    """A job that only reads the indices; given `out`, it keeps the keys there."""
+    tile = greatest(least(width, BLOCK), 1)
+    independent, count = batch * ceil_div(width, tile), batch * entries * width
+    threads = threads_for(count * 8, call.threads)
+    slices = 1 if threads == 1 else ceil_div(slices_for(count, threads), greatest(independent, 1))
+    split = sliced(entries, slices, tiles=ceil_div(width, tile), tile_width=tile)
+    job = Job(entries=entries, width=width, out=Strided(out), split=split)
+    return call.job(kernels.check_keys, None, independent * split.slices, threads, job, readers)
 
 
-@functools.lru_cache(maxsize=1024)
-def _group_job(lib: Library, layout: Any, rules: Any, threads: int) -> Sort:
-    return Sort([reader(operand_of(lib, layout), Rules(*rules))], layout[1][0], rules[0], False, threads)
+def check_order(spec: Spec, buffers: Buffers) -> None:
+    """The slow way, for a sorted index that drops entries."""
+    index, values = spec.indices[0], buffers.lib.to_host(buffers.indices[0])
+    kept = values[(values >= 0) & (values < index.size) & (values != index.ignore)]
+    if np.any(kept[1:] < kept[:-1]):
+        raise BadData
+
+
+def ravel(call: Run, plan: Plan, buffers: Buffers) -> None:
+    readers = readers_of(plan.spec, buffers, call)
+    call.launch(check(call, readers, 1, plan.spec.entries, 1, buffers.lib.address(buffers.out)))
+
+
+def extent(call: Run, plan: Plan, buffers: Buffers) -> int:
+    spec, schedule, (index,) = plan.spec, plan.schedule, plan.spec.indices
+    split = sliced(spec.entries, ceil_div(schedule.slices, greatest(spec.batch, 1)))
+    job, readers = (
+        Job(entries=spec.entries, split=split),
+        [rules(index, buffers.lib.address(buffers.indices[0]))],
+    )
+    tasks = spec.batch * split.slices
+    found = call.launch(call.job(kernels.find_highest, reading(index), tasks, schedule.threads, job, readers))
+    return call.status(found, "highest") + 1

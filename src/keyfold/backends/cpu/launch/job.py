@@ -1,191 +1,96 @@
-"""What every launch shares: describing arrays and indices to kernels, scratch memory, and threads."""
+"""What every launch shares: describing arrays to kernels, scratch memory, and running jobs."""
 
-import contextlib
-import ctypes
-import functools
-import mmap
-from array import array
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from keyfold.arrays import Array, Library, ndarrays
-from keyfold.backends import writes
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access
-from keyfold.backends.cpu.codegen.records import offset_of, pack, words
-from keyfold.backends.cpu.kernels import index
-from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Job, Reader, Reading, Split, Strided
-from keyfold.backends.cpu.plan import ceil_div, slices_for, threads_for
-from keyfold.backends.cpu.runtime import pool
-from keyfold.core.dtypes import DType
+from keyfold.backends.cpu.codegen.records import offset_of, words_of
+from keyfold.backends.cpu.kernels import tasks
+from keyfold.backends.cpu.kernels.jobs import Job, Reader, Split, Status, Strided
+from keyfold.backends.cpu.runtime.pool import team_for
+from keyfold.backends.cpu.runtime.threads import thread_count
 from keyfold.core.errors import BadData
-from keyfold.core.layout import Operand, byte_range
-from keyfold.core.problem import Index
+from keyfold.core.spec import Operand
+from keyfold.prepared.recording import effects
+from keyfold.prepared.symbols import ceil_div, greatest, least
 
-field = functools.partial(offset_of, Job)
-OUT, BASE, SRC, WEIGHTS, TABLES, GATHER, INDEX = (
-    field(f"{name}.address")
-    for name in ("out", "base", "src", "weights", "tables", "gather.values", "reader.values")
-)
-ARG, FOUND_BAD, HIGHEST = field("arg"), field("status.bad"), field("status.highest")
-_READER_WORDS = words(Reader)
-_HUGE_PAGE = 2 << 20
-Value = TypeVar("Value")
+Words = list[int]
 
 
-class Rules(NamedTuple):
-    """The part of an `Index` that is neither its values nor their layout."""
+class Run:
+    """The memory of one call, and in place the jobs that will write once all else is done."""
 
-    size: int
-    skips: bool
-    ignore: int | None = None
-    wraps: bool = False
+    def __init__(self, device: Any, in_place: bool = False, is_whole: bool = True) -> None:
+        self.is_whole, self.threads = is_whole, thread_count(device)
+        self.owners: list[Any] = []
+        self._device, self._in_place, self._effects = device, in_place, effects.get()
+        self._writes: list[Words] = []
 
+    def scratch(self, size: int) -> int:
+        return self._kept(*self._effects.memory(size))
 
-def rules_of(index: Index) -> tuple[int, bool, int | None, bool]:
-    """The fields of `Rules`, as a plain tuple, which is quicker to make."""
-    return index.size, index.invalid == "skip", index.ignore, index.wrap
+    def constants(self, words: Sequence[int]) -> int:
+        return self._kept(*self._effects.words(words))
 
+    def _kept(self, owner: Any, address: int) -> int:
+        self.owners.append(owner)
+        return address
 
-class Launch:
-    """A kernel, and how its tasks are shared out."""
+    def job(
+        self, kernel: Any, variant: Any, count: int, threads: int, job: Job, readers: Sequence[Reader] = ()
+    ) -> Words:
+        """A job of `count` tasks, as kernels read it."""
+        job.status = Status(compiled(tasks.work), highest=job.status.highest)
+        if count:
+            job.status.kernel, job.status.tasks = compiled(kernel, variant), count
+            job.status.threads = threads = 1 if threads == 1 else least(threads, count)
+            job.status.grain = greatest(count // (64 * threads), 1)
+            if threads > 1:
+                job.status.parallel, job.status.team = team_for(self._device, self.threads)
+        job.readers, job.reader = len(readers), readers[0] if readers else Reader()
+        return [word for record in (job, *readers[1:]) for word in words_of(record)]
 
-    def __init__(self, kernel: Any, variant: Any, task_count: int, threads: int) -> None:
-        self.threads = max(min(threads, task_count), 1)
-        grain = max(task_count // (64 * self.threads), 1)
-        self.kernel = compiled(kernel, variant) if task_count else 0
-        self._head = array("q", [self.kernel, task_count, grain, 0, 0])
-        self._run = pool.runner(self.threads)
+    def attempt(self, job: Words) -> int | None:
+        """Run a job, and give its address; None if it met bad data."""
+        address = self.constants(job)
+        return None if self._effects.call(compiled(tasks.run_jobs), address) else address
 
-    def __call__(self, job: "array[int]") -> bool:
-        """Run all tasks. Returns whether the data was good."""
-        job[:5] = self._head
-        self._run(job.buffer_info()[0])
-        return not job[FOUND_BAD]
+    def launch(self, job: Words) -> int:
+        if (address := self.attempt(job)) is None:
+            raise BadData
+        return address
 
-    def write(self, job: "array[int]", owners: Any = None) -> None:
-        """Run all tasks of a kernel that writes the output, unless writes are postponed."""
-        if writes.postponed.get() is not None:
-            return writes.write([self.step(job, owners)])
-        job[:5] = self._head
-        self._finish(job, owners)
+    def status(self, address: int, name: str) -> int:
+        return self._effects.load(address + 8 * offset_of(Status, name))
 
-    def step(self, job: "array[int]", owners: Any) -> writes.Step:
-        """`owners` keep the job's memory alive. Its tasks stay claimed, so a second run finds none."""
-        return functools.partial(self._finish, self._head + job[5:], owners)
+    def write(self, job: Words) -> int:
+        """As `launch`, for a job that writes the output."""
+        if not self._in_place:
+            return self.launch(job)
+        self._writes.append(job)
+        return 0
 
-    def _finish(self, job: "array[int]", owners: Any) -> None:
-        self._run(job.buffer_info()[0])
-        if job[FOUND_BAD]:
+    def write_all(self) -> None:
+        """In one call of machine code, which Ctrl-C cannot divide."""
+        following = 0
+        for job in reversed(self._writes):
+            job[offset_of(Status, "following")] = following
+            following = self.constants(job)
+        if self._writes and self._effects.call(compiled(tasks.run_jobs), following, writes=True):
             raise BadData
 
 
-class on_first_use(Generic[Value]):
-    """As `functools.cached_property`, without the lock of Python 3.11, which a fork could leave held."""
-
-    def __init__(self, make: Callable[[Any], Value]) -> None:
-        self._make = make
-
-    def __get__(self, owner: Any, kind: Any = None) -> Value:
-        return vars(owner).setdefault(self._make.__name__, self._make(owner))
-
-
-def operand_of(lib: Library, layout: Any) -> Operand:
-    """Of an array whose axes are (entry), (batch, entry) or (entry, batch, column)."""
-    dtype, strides, swapped = lib.decode(layout)
-    strides = tuple(stride if length > 1 else 0 for length, stride in zip(layout[1], strides, strict=True))
-    entry, batch, column = strides if len(strides) == 3 else (*strides[::-1], 0, 0)[:3]
-    return Operand(dtype, batch, entry, column, swapped, *byte_range(lib, layout))
-
-
-def flat(dtype: DType) -> Operand:
-    """Of a contiguous 1-D array."""
-    return Operand(dtype, 0, dtype.itemsize, 0, False, 0, dtype.itemsize)
-
-
-def strided(operand: Operand | None) -> Strided:
-    return Strided(0, operand.batch, operand.entry, operand.column) if operand else Strided()
+def strided(operand: Operand | None, address: int) -> Strided:
+    return Strided(address, operand.batch, operand.entry, operand.column) if operand else Strided()
 
 
 def access(operand: Operand, written: bool = False) -> Access:
-    steps = {operand.dtype.itemsize: "unit", 0: "any" if written else "repeat"}
-    return Access(operand.dtype, steps.get(operand.column, "any"), operand.swapped)
-
-
-def reading(operand: Operand, rules: Rules, elementwise: bool = False, joins: bool = False) -> Reading:
-    dense = (operand.column if elementwise else operand.entry) == operand.dtype.itemsize
-    values = Access(operand.dtype, "unit" if dense else "any", operand.swapped)
-    return Reading(
-        values, elementwise, rules.wraps and operand.dtype.kind == "i", rules.ignore is not None, joins
-    )
-
-
-def as_word(value: int) -> int:
-    return value - (1 << 64) if value >= 1 << 63 else value
-
-
-def reader(operand: Operand, rules: Rules, elementwise: bool = False, role: str = "first") -> Reader:
-    """After the "first" index, another is a further "digit" of the key, or a "guard" that may drop it."""
-    kernel = compiled(index.read_index, reading(operand, rules, elementwise, role != "first"))
-    radix, weight = (1, 0) if role == "guard" else (rules.size, 1)
-    outside = DROPPED if rules.skips else BAD
-    return Reader(kernel, strided(operand), rules.size, as_word(rules.ignore or 0), outside, radix, weight)
-
-
-def job_template(readers: Sequence[Reader] = (), **fields: Any) -> "array[int]":
-    """A packed job, to be copied for each call and given its addresses."""
-    return pack(Job(readers=len(readers), reader=readers[0] if readers else Reader(), **fields), *readers[1:])
-
-
-def set_indices(job: "array[int]", addresses: Sequence[int]) -> None:
-    place = INDEX
-    for address in addresses:
-        job[place] = address
-        place += _READER_WORDS
+    repeats = not written and operand.column == 0
+    step = "unit" if operand.column == operand.dtype.itemsize else "repeat" if repeats else "any"
+    return Access(operand.dtype, step, operand.swapped)
 
 
 def sliced(entries: int, slices: int, **fields: int) -> Split:
-    length = max(ceil_div(entries, slices), 1)
-    return Split(max(ceil_div(entries, length), 1), length, **fields)
-
-
-class Check:
-    """A pass that only reads the indices; given `out`, it keeps the keys there."""
-
-    def __init__(self, readers: Sequence[Reader], batch: int, entries: int, width: int, threads: int) -> None:
-        tile = max(min(width, BLOCK), 1)
-        independent, count = batch * ceil_div(width, tile), batch * entries * width
-        threads = threads_for(count * 8, threads)
-        slices = ceil_div(slices_for(count, threads), max(independent, 1))
-        split = sliced(entries, slices, tiles=ceil_div(width, tile), tile_width=tile)
-        self._template = job_template(readers, entries=entries, width=width, split=split)
-        self._launch = Launch(index.check_keys, None, independent * split.slices, threads)
-
-    def __call__(self, indices: Sequence[int], out: int = 0) -> bool:
-        job = self._template[:]
-        job[OUT] = out
-        set_indices(job, indices)
-        return self._launch(job)
-
-
-def scratch(size: int) -> tuple[Any, int]:
-    """Uninitialised bytes: the object that owns them, and their address, which starts a cache line."""
-    owner = np.empty(size + 64, np.uint8)
-    return owner, ndarrays.address(owner) + 63 & -64
-
-
-def prefer_huge_pages(lib: Library, fresh: Array, size: int) -> None:
-    """Faults on small pages can take longer than the kernel. NumPy asks for huge ones; PyTorch does not."""
-    if size >= 2 * _HUGE_PAGE and lib is not ndarrays:
-        start = lib.address(fresh)
-        first = start + mmap.PAGESIZE - 1 & -mmap.PAGESIZE
-        with contextlib.suppress(AttributeError):  # only Linux has the advice
-            advice = mmap.MADV_HUGEPAGE
-            _libc().madvise(ctypes.c_void_p(first), ctypes.c_size_t(start + size - first), advice)
-
-
-@functools.cache
-def _libc() -> Any:
-    return ctypes.CDLL(None)
+    length = greatest(ceil_div(entries, slices), 1)
+    return Split(1 if slices == 1 else greatest(ceil_div(entries, length), 1), length, **fields)

@@ -1,74 +1,57 @@
 """What both ways of reducing share: the operands as kernels see them, and the output's first contents."""
 
-from array import array
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import finish
-from keyfold.backends.cpu.kernels.jobs import Reader, Tables, Variant
+from keyfold.backends.cpu.kernels.jobs import Job, Tables, Variant
 from keyfold.backends.cpu.kernels.states import planes_of
-from keyfold.backends.cpu.launch.copy import Copy
-from keyfold.backends.cpu.launch.job import (
-    ARG,
-    BASE,
-    OUT,
-    SRC,
-    WEIGHTS,
-    Rules,
-    access,
-    job_template,
-    reader,
-    strided,
-)
-from keyfold.backends.cpu.plan import Request, copy_lanes, is_elementwise
-from keyfold.core.layout import Form, Operand
+from keyfold.backends.cpu.launch.job import Run, access, strided
+from keyfold.backends.cpu.launch.take import copy
+from keyfold.backends.cpu.plan import copy_lanes
+from keyfold.core.spec import Buffers, Operand, Spec
 
 
-class Spec(NamedTuple):
-    """All that a reduction's kernels depend on."""
-
-    form: Form
-    request: Request
-    indices: tuple[tuple[Operand, Rules], ...]  # the digits of the key
-    gather: tuple[Operand, Rules] | None = None
-    gather_is_sorted: bool = False
-    counts: bool = False  # there is no source: every term is 1
+class Addresses(NamedTuple):
+    out: int
+    src: int
+    base: int  # of the old values, or of one fill
+    weights: int
+    arg: int
+    gather: int
 
 
-def readers_of(spec: Spec, elementwise: bool = False) -> list[Reader]:
-    roles = ["first", *["digit"] * (len(spec.indices) - 1)]
-    readers = [reader(*index, elementwise, role) for index, role in zip(spec.indices, roles, strict=True)]
-    return [*readers, reader(*spec.gather, role="guard")] if spec.gather else readers
+def addresses_of(call: Run, spec: Spec, buffers: Buffers) -> Addresses:
+    arrays = (getattr(buffers, name) for name in Addresses._fields)
+    found = Addresses(*(0 if array is None else buffers.lib.address(array) for array in arrays))
+    if spec.base:
+        return found
+    real, imaginary = spec.fill  # the parts of a complex64 share a word
+    words = [real & 0xFFFFFFFF | imaginary << 32] if spec.out.dtype.name == "complex64" else [real, imaginary]
+    return found._replace(base=call.constants(words))
 
 
-def terms_variant(spec: Spec, lanes: int, width: int, counter: Any) -> Variant:
+def terms_variant(spec: Spec, lanes: int, ragged: bool, counter: Any) -> Variant:
     """The variant of a kernel that adds terms."""
-    form, request = spec.form, spec.request
     return Variant(
-        request.reduce,
-        request.term,
+        spec.reduce,
+        spec.term,
         lanes,
-        ragged=width % lanes != 0,
+        ragged,
         counter=counter,
-        omits_nan=request.omits_nan,
-        with_position=request.with_position,
-        src=None if spec.counts else access(form.src),
-        weights=form.weights and access(form.weights),
-        gather_is_sorted=spec.gather_is_sorted,
-        gather=spec.gather and Access(spec.gather[0].dtype, "any", spec.gather[0].swapped),
+        omits_nan=spec.omit_nan,
+        with_position=spec.return_arg,
+        src=spec.src and access(spec.src),
+        weights=spec.weights and access(spec.weights),
+        gather=spec.gather and Access(spec.gather.operand.dtype, "any", spec.gather.operand.swapped),
     )
 
 
 def tables_of(variant: Variant, slots: int, pitch: int) -> Tables:
     # Room for a vector to read past the end; an odd number of lines spreads tables over the cache.
-    capacity = (slots + variant.lanes + 80) // 64 * 64
+    capacity = slots + (variant.lanes + 80) & -64
     return Tables(0, capacity * sum(plane.itemsize for plane in planes_of(variant)) | 64, capacity, pitch)
-
-
-# The addresses, or 0, of the source, the weights, the output, its old values (or one fill) and the positions.
-Arrays: TypeAlias = tuple[int, int, int, int, int]
 
 
 class Output:
@@ -78,25 +61,23 @@ class Output:
     copy of the base, and then updated in place.
     """
 
-    def __init__(self, spec: Spec, visits_all: bool, threads: int) -> None:
-        form = spec.form
-        self._spec, self._copy = spec, None
-        self.out, self.base = form.out, form.base or Operand(form.out.dtype, 0, 0, 0, False, 0, 0)
-        if not (visits_all or spec.request.in_place):
-            self._copy = Copy(self.out, self.base, form.batch, form.size, form.width, threads)
-            self.base = form.out
+    def __init__(self, call: Run, spec: Spec, at: Addresses, visits_all: bool) -> None:
+        self._spec, self._at = spec, at
+        self.out, self.base = spec.out, spec.base or Operand(spec.out.dtype)
+        if not (visits_all or spec.in_place):
+            copy(call, self.out, at.out, self.base, at.base, (spec.batch, spec.size, spec.width))
+            self.base, self._at = spec.out, at._replace(base=at.out)
 
     def along_keys(self) -> None:
         """With one column, let vectors run along the keys instead."""
         self.out, self.base = (each._replace(column=each.entry) for each in (self.out, self.base))
 
     def writing(self, variant: Variant) -> Variant:
-        out, includes_self = access(self.out, written=True), self._spec.request.includes_self
-        return variant._replace(out=out, base=access(self.base), includes_self=includes_self)
+        out = access(self.out, written=True)
+        return variant._replace(out=out, base=access(self.base), includes_self=self._spec.include_self)
 
     def finisher(self, terms: Variant, columns: int | None, hashes: bool = False) -> int:
         """The kernel that writes out the tables of `terms`. Without `columns`, it runs along the keys."""
-        elementwise = hashes and is_elementwise(self._spec.form)
         lanes = terms.lanes if hashes else min(copy_lanes(self.out, self.base, columns or 16), 16)
         variant = Variant(
             terms.reduce,
@@ -107,28 +88,22 @@ class Output:
             with_position=terms.with_position,
             wide=columns is not None,
             hashes=hashes,
-            elementwise=elementwise,
+            elementwise=hashes and self._spec.is_elementwise,
         )
         return compiled(finish.finish_table, self.writing(variant))
 
-    def template(self, readers: Sequence[Reader], **fields: Any) -> "array[int]":
-        form = self._spec.form
-        return job_template(
-            readers,
-            batch=form.batch,
-            entries=form.entries,
-            width=form.width,
-            size=form.size,
-            rows=form.rows,
-            out=strided(self.out),
-            base=strided(self.base),
-            src=strided(form.src),
-            weights=strided(form.weights),
+    def job(self, **fields: Any) -> Job:
+        spec, at = self._spec, self._at
+        return Job(
+            batch=spec.batch,
+            entries=spec.entries,
+            width=spec.width,
+            size=spec.size,
+            rows=spec.rows,
+            out=strided(self.out, at.out),
+            base=strided(self.base, at.base),
+            src=strided(spec.src, at.src),
+            weights=strided(spec.weights, at.weights),
+            arg=at.arg,
             **fields,
         )
-
-    def start(self, job: "array[int]", arrays: Arrays) -> None:
-        job[SRC], job[WEIGHTS], job[OUT], job[BASE], job[ARG] = arrays
-        if self._copy:
-            self._copy(job[OUT], job[BASE])
-            job[BASE] = job[OUT]

@@ -1,118 +1,114 @@
-"""Launches the kernels that find the runs of an index."""
+"""Finds the runs of an index: in a `Groups`, by a scan of a sorted index, or by sorting."""
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+import weakref
+from typing import NamedTuple
 
+from keyfold.arrays import Array, library
+from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import hashing, scan, sort
-from keyfold.backends.cpu.kernels.jobs import Reader, Runs, Tables
-from keyfold.backends.cpu.launch.job import (
-    HIGHEST,
-    OUT,
-    TABLES,
-    Launch,
-    Rules,
-    field,
-    job_template,
-    reading,
-    scratch,
-    set_indices,
-    sliced,
-    strided,
-)
-from keyfold.backends.cpu.plan import plan_sort, slices_for, threads_for
-from keyfold.core.dtypes import position_type
-from keyfold.core.errors import BadData
-from keyfold.core.layout import Operand
-
-STARTS, COUNT, OUTPUTS, ORDER = (field(f"runs.{name}") for name in ("starts", "count", "outputs", "order"))
+from keyfold.backends.cpu.kernels.jobs import Job, Runs, Strided, Tables
+from keyfold.backends.cpu.launch.index import check, reader, readers_of, reading, rules
+from keyfold.backends.cpu.launch.job import Run, sliced
+from keyfold.backends.cpu.launch.take import reorder
+from keyfold.backends.cpu.plan import Plan, is_in_order, is_sparse, slices_for, sort_threads, threads_for
+from keyfold.core.dtypes import DType, position_type
+from keyfold.core.spec import Buffers, Spec, flat
+from keyfold.groups import Groups
 
 
-# The `starts`, `count`, `outputs` and `order` of `Runs`, and what keeps their memory alive.
-Found: TypeAlias = tuple[int, int, int, int, Any]
+class Found(NamedTuple):
+    runs: Runs
+    order: DType | None  # None if the entries are in order
+    are_all: bool  # every output has a run
+    sorted_rows: int = 0  # the address of `gather` in the order of the runs, if that is known
 
 
-class Sort:
-    """A stable sort by key. If `sparse`, it costs nothing for keys that do not occur."""
-
-    def __init__(
-        self, readers: Sequence[Reader], entries: int, size: int, sparse: bool, threads: int
-    ) -> None:
-        self._keys, self._sparse = entries if sparse else size, sparse
-        self.position = position_type(max(entries, self._keys))
-        self.plan = plan_sort(entries, self._keys, 1 if sparse else threads)
-        threads = self.plan.schedule.threads
-        split = sliced(entries, self.plan.schedule.slices)
-        tables = Tables(bytes=self._padded(self._keys + 1), hash_bits=hashing.map_bits(entries))
-        self._table_bytes = tables.bytes * split.slices
-        dense = sort.Sorting(Access(self.position))
-        self._count = Launch(sort.count_keys, dense._replace(sparse=sparse), split.slices, threads)
-        later = Launch(sort.sum_counts, dense, 1, 1), Launch(sort.place_entries, dense, split.slices, threads)
-        self._later = later if split.slices > 1 else ()
-        fields = {"stage": later[0].kernel, "finish": later[1].kernel, "runs": Runs(count=self._keys)}
-        self._template = job_template(readers, entries=entries, split=split, tables=tables, **fields)
-        # In scratch memory, the keys are followed by the order, the tables, the starts and any hash map.
-        self._order = self._padded(entries)
-        self._tables = 2 * self._order
-        self._starts = self._tables + self._table_bytes
-        self._bytes = self._starts + 8 * (self._keys + 1 + (hashing.map_words(entries) if sparse else 0))
-        self._outputs = self._bytes - 8 * entries
-
-    def _padded(self, positions: int) -> int:
-        return positions * self.position.itemsize + 63 & -64
-
-    def __call__(self, indices: Sequence[int]) -> Found:
-        owner, keys = scratch(self._bytes)
-        order, starts, outputs = (
-            keys + self._order,
-            keys + self._starts,
-            self._sparse and keys + self._outputs,
-        )
-        return (
-            starts,
-            self.into(indices, keys, order, starts, keys + self._tables, outputs),
-            outputs,
-            order,
-            owner,
-        )
-
-    def into(
-        self, indices: Sequence[int], keys: int, order: int, starts: int, tables: int = 0, outputs: int = 0
-    ) -> int:
-        """Sort into the given memory, and return the number of runs."""
-        job = self._template[:]
-        if not tables:
-            _owner, tables = scratch(self._table_bytes)
-        set_indices(job, indices)
-        job[OUT], job[ORDER], job[STARTS], job[TABLES], job[OUTPUTS] = keys, order, starts, tables, outputs
-        if not self._count(job):
-            raise BadData
-        for launch in self._later:
-            launch(job)
-        return job[HIGHEST] + 1 if self._sparse else self._keys
-
-
-class Scan:
-    """Finds the runs of an index that should ascend."""
-
-    def __init__(self, index: Operand, entries: int, size: int, sparse: bool, threads: int) -> None:
-        self._keys, self._sparse = entries if sparse else size, sparse
-        threads = 1 if sparse else threads_for(entries * 8, threads)
-        split = sliced(entries, slices_for(entries, threads))
-        self._template = job_template(
-            [Reader(values=strided(index), size=size)],
-            entries=entries,
-            split=split,
-            runs=Runs(count=self._keys),
-        )
-        self._scan = Launch(scan.scan_sorted, reading(index, Rules(size, False)), split.slices, threads)
-
-    def __call__(self, index: int) -> Found | None:
-        """None if the index falls, or has a value out of range."""
-        job = self._template[:]
-        set_indices(job, [index])
-        owner, starts = scratch(8 * (self._keys + 1) * (1 + self._sparse))
-        job[STARTS], job[OUTPUTS] = starts, starts + 8 * (self._keys + 1) if self._sparse else 0
-        if not self._scan(job):
+def known_runs(call: Run, plan: Plan, buffers: Buffers) -> Found | None:
+    spec, lib, gather = plan.spec, buffers.lib, plan.spec.gather
+    # The offsets of a `Groups` are as many as its outputs, so a sparse update must not walk them.
+    if plan.strategy != "runs" or not (not is_sparse(spec) if spec.groups else is_in_order(spec)):
+        return None
+    if gather:  # if it drops an entry, the runs of the index are not those of the terms
+        strict = reader(gather._replace(strict=True, ignore=None), lib.address(buffers.gather))
+        if gather.ignores_a_key or call.attempt(check(call, [strict], 1, spec.entries, 1)) is None:
             return None
-        return starts, job[HIGHEST] + 1 if self._sparse else self._keys, job[OUTPUTS], 0, owner
+    if not spec.groups:
+        return _scanned(call, spec, lib.address(buffers.indices[0]))
+    order, rows = spec.groups.order, 0
+    if order and spec.gather_is_groups:
+        rows = lib.address(lib.step(_sorted_rows, buffers.groups, buffers.gather_groups, buffers.gather))
+    runs = Runs(
+        lib.address(buffers.offsets), spec.groups.count, 0, lib.address(buffers.order) if order else 0
+    )
+    return Found(runs, order, spec.groups.count == spec.size, rows)
+
+
+def _sorted_rows(groups: Groups, gather: Groups, rows: Array) -> Array:
+    """The keys `rows` of `gather` in the order of `groups`. It is kept for as long as both live."""
+    known = groups._derived.setdefault("sorted rows", weakref.WeakKeyDictionary())
+    if gather not in known:
+        lib = library(rows)
+        dtype, call = lib.dtype_of(rows), Run(lib.device_of(rows))
+        ordered = lib.empty(rows, rows.shape, dtype)
+        order = lib.dtype_of(groups._order), lib.address(groups._order)
+        reorder(call, flat(dtype), lib.address(rows), *order, len(rows), lib.address(ordered))
+        known.setdefault(gather, ordered)
+    return known[gather]
+
+
+def _scanned(call: Run, spec: Spec, address: int) -> Found | None:
+    """None if the index falls, or has a value out of range."""
+    index, sparse = spec.indices[0], is_sparse(spec)
+    keys, threads = (spec.entries, 1) if sparse else (spec.size, threads_for(spec.entries * 8, call.threads))
+    starts = call.scratch(8 * (keys + 1) * (1 + sparse))
+    runs = Runs(starts, keys, starts + 8 * (keys + 1) if sparse else 0)
+    job = Job(entries=spec.entries, split=sliced(spec.entries, slices_for(spec.entries, threads)), runs=runs)
+    done = call.attempt(
+        call.job(scan.scan_sorted, reading(index), job.split.slices, threads, job, [rules(index, address)])
+    )
+    if done is None:
+        return None
+    runs.count = call.status(done, "highest") + 1 if sparse else keys
+    return Found(runs, None, not sparse)
+
+
+def sorted_runs(call: Run, plan: Plan, buffers: Buffers) -> Found:
+    """If the outputs are sparse, it costs nothing for those that do not occur."""
+    spec, sparse = plan.spec, is_sparse(plan.spec)
+    count = spec.entries if sparse else spec.size
+    position = position_type(spec.entries, count)
+    keys, order = (call.scratch(spec.entries * position.itemsize) for _ in range(2))
+    runs = Runs(call.scratch(8 * (count + 1)), count, 0, order)
+    if sparse:  # the outputs are the names at the end of a hash map
+        words = hashing.map_words(spec.entries)
+        runs.outputs = call.scratch(8 * words) + 8 * (words - spec.entries)
+    _sort(call, spec, buffers, position, keys, runs, sparse)
+    return Found(runs, position, not sparse)
+
+
+def group(call: Run, plan: Plan, buffers: Buffers) -> None:
+    keys, starts, order = map(buffers.lib.address, (buffers.out, buffers.offsets, buffers.order))
+    _sort(call, plan.spec, buffers, plan.spec.out.dtype, keys, Runs(starts, plan.spec.size, 0, order), False)
+
+
+def _sort(
+    call: Run, spec: Spec, buffers: Buffers, position: DType, keys: int, runs: Runs, sparse: bool
+) -> None:
+    threads = 1 if sparse else sort_threads(spec.entries, runs.count, call.threads)
+    split, dense = sliced(spec.entries, threads), sort.Sorting(Access(position))
+    size = (runs.count + 1) * position.itemsize + 63 & -64
+    tables = Tables(
+        call.scratch(size * split.slices), size, hash_bits=hashing.map_bits(spec.entries) if sparse else 0
+    )
+    job = Job(entries=spec.entries, out=Strided(keys), split=split, tables=tables, runs=runs)
+    job.stage, job.finish = compiled(sort.sum_counts, dense), compiled(sort.place_entries, dense)
+    readers = readers_of(spec, buffers, call)
+    done = call.launch(
+        call.job(sort.count_keys, dense._replace(sparse=sparse), split.slices, threads, job, readers)
+    )
+    if split.slices > 1:
+        call.launch(call.job(sort.sum_counts, dense, 1, 1, job))
+        call.launch(call.job(sort.place_entries, dense, split.slices, threads, job))
+    if sparse:
+        runs.count = call.status(done, "highest") + 1

@@ -1,161 +1,107 @@
-"""Solves the problems that read rows by index."""
+"""Launches the kernels that reduce nothing by key: copies, rows by index, and dot products."""
 
-import functools
-from dataclasses import replace
-from typing import Any
-
-from keyfold.arrays import Array, Library
-from keyfold.backends import announce
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import take as kernels
-from keyfold.backends.cpu.kernels.jobs import Reader, Strided, Variant
-from keyfold.backends.cpu.launch.job import (
-    GATHER,
-    INDEX,
-    OUT,
-    SRC,
-    WEIGHTS,
-    Check,
-    Launch,
-    Rules,
-    access,
-    flat,
-    job_template,
-    operand_of,
-    prefer_huge_pages,
-    reader,
-    rules_of,
-    set_indices,
-    sliced,
-    strided,
-)
-from keyfold.backends.cpu.plan import (
-    ceil_div,
-    is_elementwise,
-    plan_take,
-    power_of_two,
-    slices_for,
-    threads_for,
-    transpose,
-)
-from keyfold.backends.cpu.runtime.threads import choose_threads
+from keyfold.backends.cpu.kernels.jobs import Job, Reader, Variant
+from keyfold.backends.cpu.launch.index import check, reader, readers_of
+from keyfold.backends.cpu.launch.job import Run, access, sliced, strided
+from keyfold.backends.cpu.plan import Plan, copy_lanes, plan_take, slices_for, threads_for
 from keyfold.core.dtypes import DType
-from keyfold.core.errors import BadData
-from keyfold.core.layout import Form, Operand
-from keyfold.core.problem import Dots, Take, indices_of
-from keyfold.core.reductions import term_type
+from keyfold.core.spec import Buffers, IndexSpec, Operand, Spec, flat
+from keyfold.prepared.symbols import ceil_div, greatest, least, power_of_two
+
+_COPY_TILE = 1 << 16
 
 
-def take(lib: Library, problem: Take, form: Form, out: Array) -> None:
-    keys = problem.index.array
-    layout = None if form.index else lib.layout(keys)
-    taker = _taker(lib, form, layout, rules_of(problem.index), choose_threads(lib))
-    announce("cpu", taker.plan)
-    prefer_huge_pages(lib, out, form.out.high)
-    if not taker(lib.address(keys), lib.address(problem.src), lib.address(out)):
-        raise BadData
-
-
-@functools.lru_cache(maxsize=1024)
-def _taker(lib: Library, form: Form, keys_layout: Any, rules: Any, threads: int) -> "Taker":
-    return Taker(
-        form if form.index else replace(form, index=operand_of(lib, keys_layout)), Rules(*rules), threads
+def copy(call: Run, out: Operand, to: int, src: Operand, start: int, shape: tuple[int, int, int]) -> None:
+    """On all threads, so that they also share the page faults of a new array."""
+    batch, rows, width = shape
+    if width == 1:
+        out, src = (each._replace(column=each.entry) for each in (out, src))
+    if width == 1 or all(each.entry == width * each.column for each in (out, src)):
+        out, src = (each._replace(entry=each.batch) for each in (out, src))  # the batch takes the free axis
+        batch, rows, width = 1, batch, rows * width
+    tiles, count = ceil_div(width, _COPY_TILE), batch * rows * width
+    threads = threads_for(2 * count * out.dtype.itemsize, call.threads)
+    slices = 1 if threads == 1 else ceil_div(slices_for(count, threads), greatest(batch * tiles, 1))
+    split = sliced(rows, slices, tiles=tiles, tile_width=_COPY_TILE)
+    job = Job(entries=rows, width=width, out=strided(out, to), src=strided(src, start), split=split)
+    lanes = copy_lanes(out, src, width if rows > 1 else 64)  # one variant for any length
+    variant = Variant("replace", out.dtype, lanes, lanes > 1, src=access(src), out=access(out, written=True))
+    call.write(
+        call.job(kernels.copy_rows, variant, batch * tiles * split.slices if count else 0, threads, job)
     )
 
 
-class Taker:
-    def __init__(self, form: Form, rules: Rules, threads: int) -> None:
-        self.plan = plan_take(form, threads)
-        schedule = self.plan.schedule
-        form = transpose(form) if schedule.transposed else form
-        lanes, elementwise, tiles = (
-            schedule.lanes,
-            is_elementwise(form),
-            ceil_div(form.width, schedule.tile_width),
-        )
-        assert form.index
-        readers = [reader(form.index, rules, elementwise)]
-        split = sliced(form.entries, schedule.slices, tiles=tiles, tile_width=schedule.tile_width)
-        self._template = job_template(
-            readers,
-            entries=form.entries,
-            width=form.width,
-            out=strided(form.out),
-            src=strided(form.src),
-            split=split,
-        )
-        variant = Variant(
-            "replace", form.src.dtype, lanes, src=access(form.src), out=access(form.out, written=True)
-        )
-        variant = variant._replace(elementwise=elementwise, wide=elementwise or schedule.tile_width > lanes)
-        tasks = form.batch * tiles * split.slices
-        self._launch = Launch(kernels.take_rows, variant, tasks, schedule.threads)
-        # Rows of no columns are not copied, but their index is still checked.
-        self._check = Check(readers, 1, form.entries, 1, 1) if not tasks and form.index.high else None
-
-    def __call__(self, keys: int, src: int, out: int) -> bool:
-        if self._check:
-            return self._check([keys])
-        job = self._template[:]
-        job[INDEX], job[SRC], job[OUT] = keys, src, out
-        return self._launch(job)
-
-
-@functools.lru_cache(maxsize=1024)
-def reordering(values: Operand, order: DType, count: int, threads: int) -> Taker:
-    """What puts `count` values, one for each entry, in the order of the runs."""
-    form = Form(
-        1, count, 1, count, count, flat(values.dtype), values, flat(order), None, None, None, None, False
+def take(call: Run, plan: Plan, buffers: Buffers) -> None:
+    _take(
+        call,
+        plan,
+        readers_of(plan.spec, buffers, call),
+        *map(buffers.lib.address, (buffers.src, buffers.out)),
     )
-    return Taker(form, Rules(count, skips=True), threads)
 
 
-def dots(lib: Library, problem: Dots, out: Array) -> None:
-    indices = indices_of(problem)
-    arrays = [index.array for index in indices]
-    described = tuple(
-        (lib.layout(values), rules_of(index)) for values, index in zip(arrays, indices, strict=True)
+def reorder(call: Run, values: Operand, start: int, order: DType, places: int, count: int, to: int) -> None:
+    """Put `count` values, one for each entry, in the order of the runs."""
+    index = IndexSpec(flat(order), count, strict=False)
+    spec = Spec("take", None, 1, count, 1, (index,), count, flat(values.dtype), values.dtype, values)
+    _take(call, plan_take(spec, call.threads), [reader(index, places)], start, to)
+
+
+def _take(call: Run, plan: Plan, readers: list[Reader], start: int, to: int) -> None:
+    spec, schedule = plan.spec, plan.schedule
+    assert spec.src
+    if not spec.terms:  # rows of no columns are not copied, but their index is still checked
+        call.launch(check(call, readers, 1, spec.entries, 1))
+        return
+    tiles, elementwise = ceil_div(spec.width, schedule.tile_width), spec.is_elementwise
+    split = sliced(spec.entries, schedule.slices, tiles=tiles, tile_width=schedule.tile_width)
+    job = Job(
+        entries=spec.entries,
+        width=spec.width,
+        out=strided(spec.out, to),
+        src=strided(spec.src, start),
+        split=split,
     )
-    layouts = lib.layout(problem.left), lib.layout(problem.right)
-    template, launch = _dots_job(lib, *layouts, described, problem.dtype, choose_threads(lib))
-    job = template[:]
-    set_indices(job, [lib.address(values) for values in arrays])
-    job[WEIGHTS], job[SRC] = lib.address(problem.left), lib.address(problem.right)
-    job[GATHER], job[OUT] = lib.address(arrays[-1]), lib.address(out)
-    if not launch(job):
-        raise BadData
+    variant = Variant(
+        "replace", spec.src.dtype, schedule.lanes, src=access(spec.src), out=access(spec.out, written=True)
+    )
+    variant = variant._replace(
+        elementwise=elementwise, wide=elementwise or schedule.tile_width > schedule.lanes
+    )
+    call.launch(
+        call.job(
+            kernels.take_rows, variant, spec.batch * tiles * split.slices, schedule.threads, job, readers
+        )
+    )
 
 
-@functools.lru_cache(maxsize=1024)
-def _dots_job(
-    lib: Library, left_layout: Any, right_layout: Any, indices: Any, dtype: DType, threads: int
-) -> Any:
-    left, right = operand_of(lib, left_layout), operand_of(lib, right_layout)
-    (_, heads, width), entries = left_layout[1], indices[0][0][1][0]
-    index, *gather = ((operand_of(lib, layout), Rules(*rules)) for layout, rules in indices)
-    lanes = min(power_of_two(width), 16)
+def dots(call: Run, plan: Plan, buffers: Buffers) -> None:
+    """The kernel takes the rows that the index names as its weights."""
+    spec, address = plan.spec, buffers.lib.address
+    left, right, lanes = spec.src, spec.weights, int(least(power_of_two(spec.width), 16))
+    assert left and right
 
     def zero_padded(operand: Operand) -> Access:
         """Lanes past the end of a row must read as 0, which a repeated value would not."""
-        given = access(operand)
-        return given._replace(step="any") if given.step == "repeat" else given
+        return access(operand, written=True)
 
-    term = term_type("sum", dtype, right.dtype, left.dtype)
     variant = Variant(
-        "sum", term, lanes, width % lanes != 0, src=zero_padded(right), weights=zero_padded(left)
+        "sum", spec.term, lanes, spec.width % lanes != 0, src=zero_padded(right), weights=zero_padded(left)
     )
-    variant = variant._replace(out=Access(dtype), gather=Access(gather[0][0].dtype) if gather else None)
-    threads = threads_for(entries * (16 + 2 * heads * width * right.dtype.itemsize), threads)
-    split = sliced(entries, slices_for(entries * heads * width, threads))
-    template = job_template(
-        [reader(*index), *(reader(*each, role="guard") for each in gather)],
-        batch=heads,
-        entries=entries,
-        width=width,
-        out=Strided(0, dtype.itemsize, heads * dtype.itemsize),
-        src=strided(right),
-        weights=strided(left),
-        split=split,
-        gather=reader(*gather[0]) if gather else Reader(),
+    variant = variant._replace(
+        out=Access(spec.out.dtype), gather=spec.gather and Access(spec.gather.operand.dtype)
     )
-    return template, Launch(kernels.dot_rows, variant, split.slices, threads)
+    job = Job(
+        batch=spec.batch,
+        entries=spec.entries,
+        width=spec.width,
+        out=strided(spec.out, address(buffers.out)),
+        src=strided(right, address(buffers.weights)),
+        weights=strided(left, address(buffers.src)),
+        split=sliced(spec.entries, plan.schedule.slices),
+        gather=reader(spec.gather, address(buffers.gather)) if spec.gather else Reader(),
+    )
+    readers = readers_of(spec, buffers, call)
+    call.launch(call.job(kernels.dot_rows, variant, job.split.slices, plan.schedule.threads, job, readers))

@@ -1,4 +1,4 @@
-"""Runs a job on one thread or several."""
+"""The threads that run a job beside the caller's."""
 
 import contextlib
 import ctypes
@@ -6,90 +6,77 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from array import array
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 from keyfold.backends.cpu.codegen.jit import compiled
-from keyfold.backends.cpu.codegen.records import pack
-from keyfold.backends.cpu.kernels import tasks
-from keyfold.backends.cpu.runtime import team, threads
+from keyfold.backends.cpu.codegen.records import words, words_of
+from keyfold.backends.cpu.runtime import team
+from keyfold.backends.cpu.runtime.threads import FIRST_PROCESS
+from keyfold.core.settings import MAX_THREADS
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
 
 
-def runner(count: int) -> Callable[[int], None]:
-    """What runs the job at an address on up to `count` threads."""
-    return _callable(tasks.work, 1) if count == 1 else functools.partial(_run_together, count)
+def team_for(device: Any, threads: int) -> tuple[int, int]:
+    """A C function `(work, job, threads, team)` that runs `work(job)` on up to `threads`, and its `team`.
+
+    PyTorch's threads spin after each of its operators and would starve ours, so tensors use them. NumPy
+    arrays never do: once those threads exist, PyTorch hangs in a forked child.
+    """
+    if (
+        device is not None
+        and sys.modules["torch"].get_num_threads() > 1
+        and (parallel := _openmp(os.getpid()))
+    ):
+        return parallel, 0
+    return compiled(team.lead), _helpers(os.getpid()).with_at_least(threads - 1)
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 @functools.cache
-def _callable(kernel: Any, parameters: int) -> Any:
-    """A kernel as a Python function, which releases the interpreter's lock while it runs."""
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * parameters)(compiled(kernel))
-
-
-def _run_together(count: int, job: int) -> None:
-    process = os.getpid()
-    if threads.on_pytorchs_threads.get() and (parallel := _openmp(process)):
-        parallel(compiled(tasks.work), job, count, 0)
-    else:
-        _helpers(process).run(job, count - 1)
-
-
-@functools.cache
-def _openmp(process: int) -> Any:
+def _openmp(process: int) -> int:
     """PyTorch's OpenMP runtime, if it can be used."""
-    try:
+    with contextlib.suppress(OSError, AttributeError):
         # After a fork it would wait for threads that are gone, even if keyfold was imported only then.
         flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
-        if process != threads.FIRST_PROCESS or flags & _FORKED_WITHOUT_EXEC:
-            return None
-        parallel = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).GOMP_parallel
-    except (OSError, AttributeError):
-        return None
-    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    parallel.restype = None
-    return parallel
+        if process == FIRST_PROCESS and not flags & _FORKED_WITHOUT_EXEC:
+            return _address(ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).GOMP_parallel)
+    return 0
 
 
 class _Helpers:
-    """The threads of one process. Each serves jobs while they keep coming, and then sleeps."""
+    """The threads of one process. They stay in machine code, so that waking one needs no interpreter."""
 
     def __init__(self, process: int) -> None:
         if sys.platform == "win32":
             give_way = ctypes.windll.kernel32.SwitchToThread
         else:
             give_way = ctypes.CDLL(None).sched_yield
-        self._team = pack(team.Team(compiled(tasks.work), ctypes.cast(give_way, ctypes.c_void_p).value or 0))
-        self._lead, self._serve = _callable(team.lead, 3), _callable(team.serve, 1)
-        self._lock = threading.Lock()
-        self._alarms: SimpleQueue[None] = SimpleQueue()
-        self._started = self._awake = 0
+        locking = ctypes.pythonapi.PyThread_acquire_lock, ctypes.pythonapi.PyThread_release_lock
+        shared = words_of(team.Team(*map(_address, (give_way, *locking))))
+        self._team = array("q", [*shared, *[0] * (words(team.Bed) * MAX_THREADS)])
+        self._serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(compiled(team.serve))
+        self._lock, self._started = threading.Lock(), 0
+        _forever.append(self)
 
-    def run(self, job: int, wanted: int) -> None:
-        if self._awake < wanted:
-            self._wake(wanted)
-        self._lead(self._team.buffer_info()[0], job, wanted)
-
-    def _wake(self, wanted: int) -> None:
-        with self._lock:
-            # If no thread can be started, the caller does every task.
-            with contextlib.suppress(RuntimeError, MemoryError):
-                while self._started < wanted:
-                    threading.Thread(target=self._help, name=f"keyfold-{self._started}", daemon=True).start()
-                    self._started += 1
-            while self._awake < min(wanted, self._started):
-                self._alarms.put(None)
-                self._awake += 1
-
-    def _help(self) -> None:
-        while True:
-            self._alarms.get()
-            self._serve(self._team.buffer_info()[0])
-            with self._lock:
-                self._awake -= 1
+    def with_at_least(self, count: int) -> int:
+        address, new_lock = self._team.buffer_info()[0], ctypes.pythonapi["PyThread_allocate_lock"]
+        new_lock.restype = ctypes.c_void_p
+        # If no thread can be started, the caller does every task.
+        with self._lock, contextlib.suppress(RuntimeError, MemoryError):
+            for number in range(self._started, count):
+                self._team[words(team.Team) + number * words(team.Bed)] = new_lock()
+                threading.Thread(
+                    None, self._serve, f"keyfold-{number}", (address, number), daemon=True
+                ).start()
+                self._started += 1
+        return address
 
 
-_helpers = functools.lru_cache(maxsize=1)(_Helpers)
+_helpers = functools.cache(_Helpers)
+_forever: list[_Helpers] = []  # two threads may each make one, and machine code keeps the address of either

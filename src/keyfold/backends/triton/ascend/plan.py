@@ -26,16 +26,17 @@ from keyfold.backends.triton.launch.index import UNCHECKED, check_for, indices_f
 from keyfold.backends.triton.launch.reducers import refuse_float64
 from keyfold.backends.triton.launch.segmented import record_start
 from keyfold.backends.triton.launch.sort import given_runs, is_sparse
-from keyfold.backends.triton.launch.views import ceil_div, view
+from keyfold.backends.triton.launch.views import view
 from keyfold.backends.triton.runtime.recipe import Buffer, Constant, Slot
-from keyfold.backends.triton.spec import Spec
 from keyfold.core.dtypes import INT64
+from keyfold.core.spec import Spec
+from keyfold.prepared.symbols import ceil_div
 
 
 @dataclass(frozen=True)
 class Plan(portable.Plan):
     recipe: TiledRecipe = field(compare=False, repr=False)
-    chip: Ascend
+    chip: Ascend = field(repr=False)
 
     def __str__(self) -> str:
         chip, tilings = self.chip, iter(self.recipe.tilings)
@@ -54,7 +55,9 @@ def _begin(spec: Spec, chip: Ascend) -> TiledRecipe:
     """An empty recipe, if the chip has the spec's types."""
     inputs = [spec.src, spec.weights, *(index and index.operand for index in (*spec.indices, spec.gather))]
     dtypes = [operand.dtype for operand in inputs if operand]
-    refuse_float64(chip, *dtypes, *[spec.out.dtype] * (spec.out.dtype.kind == "c" or not spec.histogram))
+    refuse_float64(
+        chip, *dtypes, *[spec.out.dtype] * (spec.out.dtype.kind == "c" or spec.kind != "histogram")
+    )
     for dtype in (*dtypes, spec.out.dtype):
         if dtype.kind == "u" and dtype.itemsize > 1 and not chip.has_wide_unsigned:
             raise TypeError(f"{chip.name} has no arithmetic for {dtype}; convert the data to a signed type")
@@ -82,11 +85,11 @@ def plan_scatter(spec: Spec, chip: Ascend, forced: str | None = None) -> Plan:
         reasons.append(_record_runs(recipe, chip, spec, strategy))
     if summation_for(spec, chip).widens:
         reasons.append("the chip has no float64, so the result is built from its bits")
-    return Plan(strategy, tuple(reasons), recipe, chip)
+    return Plan(strategy, tuple(reasons), recipe, spec, chip)
 
 
 def _settled(spec: Spec) -> tuple[str, str] | None:
-    if spec.gather and not spec.gather.rules.size:
+    if spec.gather and not spec.gather.size:
         return "empty", "there is no row to gather"
     return portable.settled(spec)
 
@@ -95,14 +98,16 @@ def _choose(spec: Spec, forced: str | None) -> tuple[str, str]:
     """The first path that is valid and expected to win."""
     fibers = spec.batch * spec.width
     # A table has a cell for each output, which an update of a few of them must not pay for.
-    dense = spec.histogram or not is_sparse(spec) or (not spec.in_place and spec.size <= NOMINAL_WINDOW)
+    dense = (
+        spec.kind == "histogram" or not is_sparse(spec) or (not spec.in_place and spec.size <= NOMINAL_WINDOW)
+    )
     windows = ceil_div(spec.size, NOMINAL_WINDOW)
     narrow = spec.gather is None and segmented.row_bytes(spec) < WIDE_ROW
     tabled = dense and narrow and windows <= max(MOST_WINDOWS // fibers, 2)
     few_bins = spec.gather is None and spec.size <= FEW_BINS
     options = {
         "pairwise": (
-            spec.entries <= MOST_PAIRWISE and not spec.histogram,
+            spec.entries <= MOST_PAIRWISE and spec.kind != "histogram",
             spec.entries <= 8 or not tabled,
             "a fiber has few entries, so each finds the others of its output by itself",
         ),
@@ -161,7 +166,7 @@ def plan_take(spec: Spec, chip: Ascend) -> Plan:
     else:
         index.record_check(recipe, chip, spec)
         record_start(recipe, spec)
-    return Plan("take", ("one launch checks the index and copies the rows",), recipe, chip)
+    return Plan("take", ("one launch checks the index and copies the rows",), recipe, spec, chip)
 
 
 def plan_dots(spec: Spec, chip: Ascend) -> Plan:
@@ -170,13 +175,13 @@ def plan_dots(spec: Spec, chip: Ascend) -> Plan:
         take.record_dots(recipe, chip, spec)
     else:
         index.record_check(recipe, chip, spec)
-    return Plan("dots", ("one launch checks the indices and multiplies the rows",), recipe, chip)
+    return Plan("dots", ("one launch checks the indices and multiplies the rows",), recipe, spec, chip)
 
 
 def plan_ravel(spec: Spec, chip: Ascend) -> Plan:
     recipe = _begin(spec, chip)
     index.record_keys(recipe, chip, spec, check_for(spec), KeyStore(view(Slot.OUT, spec.out, 1, 1), -1))
-    return Plan("ravel", ("one launch checks the indices and joins them",), recipe, chip)
+    return Plan("ravel", ("one launch checks the indices and joins them",), recipe, spec, chip)
 
 
 def plan_group(spec: Spec, chip: Ascend) -> Plan:
@@ -186,4 +191,4 @@ def plan_group(spec: Spec, chip: Ascend) -> Plan:
     index.record_offsets(recipe, spec, keys, Buffer(Slot.OFFSETS, INT64))
     recipe.call(torch.Tensor.copy_, Buffer(Slot.ORDER, spec.out.dtype), order)
     index.record_keys(recipe, chip, spec, UNCHECKED, KeyStore(view(Slot.OUT, spec.out, 1, 1), -1))
-    return Plan("sort", ("the keys are sorted, and their runs found by search",), recipe, chip)
+    return Plan("sort", ("the keys are sorted, and their runs found by search",), recipe, spec, chip)

@@ -135,6 +135,7 @@ def merge(x, y, REDUCER: tl.constexpr):
     elif REDUCER.kind == "prod":
         state = multiply((x[0], x[1]), (y[0], y[1])) if REDUCER.paired else (x[0] * y[0],)
     else:
+        tl.static_assert(REDUCER.kind == "sum" or REDUCER.kind == "halves")
         state = (x[0] + y[0],)
         if REDUCER.paired or REDUCER.kind == "halves":
             state += (x[1] + y[1],)

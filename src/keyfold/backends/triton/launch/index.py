@@ -15,19 +15,18 @@ from keyfold.backends.triton.kernels.index import (
 )
 from keyfold.backends.triton.launch.views import cover, view
 from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot
-from keyfold.backends.triton.spec import IndexSpec, Spec
 from keyfold.core.dtypes import INT32, INT64
+from keyfold.core.spec import IndexSpec, Spec
 
 UNCHECKED = Check(None, False)
 
 
 def index_view(slot: int, index: IndexSpec, batch: int = 0, width: int = 0) -> IndexView:
-    rules, dtype = index.rules, index.operand.dtype
-    ignore = ((rules.ignore or 0) + (1 << 63)) % (1 << 64) - (1 << 63)  # the same bits, as int64
-    narrow = dtype.itemsize <= 4 and rules.size < 1 << 31
-    values = view(slot, index.operand, batch, width)
-    wrap = rules.wrap and dtype.kind == "i"
-    return IndexView(values, rules.size, ignore, rules.ignore is not None, wrap, rules.strict, narrow)
+    dtype, values = index.operand.dtype, view(slot, index.operand, batch, width)
+    narrow, wrap = dtype.itemsize <= 4 and index.size < 1 << 31, index.wrap and dtype.kind == "i"
+    return IndexView(
+        values, index.size, index.ignore_bits, index.ignore is not None, wrap, index.strict, narrow
+    )
 
 
 def indices_for(spec: Spec) -> tuple[Any, ...]:
@@ -47,7 +46,7 @@ def source_for(spec: Spec) -> Source:
 
 def check_for(spec: Spec) -> Check:
     """The check of the indices and `gather`."""
-    strict = any(index and index.rules.strict for index in (*spec.indices, spec.gather))
+    strict = any(index and index.strict for index in (*spec.indices, spec.gather))
     return alarm(spec.waits) if strict else UNCHECKED
 
 
@@ -65,16 +64,8 @@ def record_keys(recipe: Recipe, chip: Chip, spec: Spec, check: Check, out: KeySt
     recipe.launch(read_keys, units, *args, check=check)
 
 
-def record_bounds(recipe: Recipe, chip: Chip, index: IndexSpec, batch: int, entries: int) -> int:
-    """Each program writes its least and greatest value to `Slot.OUT`. Gives the number of programs."""
-    extents, block, units = cover(chip, batch, entries, 1, 4 * chip.block)
-    programs = min(units, 4 * chip.cores, recipe.most_programs)
-    recipe.launch(
-        find_bounds,
-        programs,
-        index_view(Slot.INDEX, index, batch, 1),
-        Buffer(Slot.OUT, INT64),
-        extents,
-        block,
-    )
-    return programs
+def record_bounds(recipe: Recipe, chip: Chip, spec: Spec) -> None:
+    """Each program writes its least and greatest value to `Slot.OUT`."""
+    extents, block, units = cover(chip, spec.batch, spec.entries, 1, 4 * chip.block)
+    args = indices_for(spec)[0], Buffer(Slot.OUT, INT64), extents, block
+    recipe.launch(find_bounds, min(units, 4 * chip.cores), *args)

@@ -7,7 +7,7 @@ from keyfold.backends.triton.launch.index import UNCHECKED, check_for, indices_f
 from keyfold.backends.triton.launch.reducers import target_for
 from keyfold.backends.triton.launch.segmented import fibers_for, record_start, tile_count, tile_for
 from keyfold.backends.triton.runtime.recipe import Recipe
-from keyfold.backends.triton.spec import Spec
+from keyfold.core.spec import Spec
 
 
 def record_pairwise(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer) -> None:

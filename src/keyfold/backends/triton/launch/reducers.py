@@ -12,11 +12,19 @@ from keyfold.backends.triton.kernels.reducers import (
 )
 from keyfold.backends.triton.launch.views import view
 from keyfold.backends.triton.runtime.recipe import Buffer, Slot
-from keyfold.backends.triton.spec import Spec
 from keyfold.core.dtypes import COMPLEX64, FLOAT32, FLOAT64, INT32, INT64, DType
-from keyfold.core.reductions import on_type, term_type
+from keyfold.core.reductions import REDUCTIONS
+from keyfold.core.spec import Spec
 
-_KINDS = {"mean": "sum", "amin": "greatest", "amax": "greatest", "replace": "last"}
+_KINDS = {
+    "sum": "sum",
+    "prod": "prod",
+    "mean": "sum",
+    "amin": "greatest",
+    "amax": "greatest",
+    "logsumexp": "logsumexp",
+    "replace": "last",
+}
 _LAST_POSITION = (1 << 63) - 1
 
 
@@ -24,27 +32,26 @@ def reducer_for(spec: Spec, chip: Chip, counts: bool = False) -> Reducer:
     """With `counts`, states hold their number of terms whether or not any can be left out."""
     result = spec.out.dtype
     given = [operand.dtype for operand in (spec.src, spec.weights) if operand]
-    reduce = on_type(spec.reduce, result)
-    term = term_type(reduce, result, *given) if spec.src else COMPLEX64 if result.kind == "c" else INT64
+    facts = REDUCTIONS[spec.reduce]
+    term = spec.term if spec.src else COMPLEX64 if result.kind == "c" else INT64
     if not chip.has_float64:
         refuse_float64(chip, result, *given)
         term = term if term.real is not FLOAT64 else COMPLEX64 if term.kind == "c" else FLOAT32
-    kind = "halves" if reduce == "mean" and not term.inexact else _KINDS.get(reduce, reduce)
+    kind = "halves" if facts.divides and not term.inexact else _KINDS[spec.reduce]
     if term.inexact and term.itemsize == 2 and (kind != "last" or spec.omit_nan):
         term = FLOAT32
-    omit_nan = spec.omit_nan and term.inexact
-    counts = counts or omit_nan or (spec.gather is not None and spec.gather.rules.drops)
+    counts = counts or spec.omit_nan or (spec.gather is not None and spec.gather.drops)
     state = _neutral_state(kind, term, spec.return_arg, chip) + [(INT64, 0)] * counts
     dtypes = tuple(dtype for dtype, _ in state)
     return Reducer(
         kind,
         element_type(term),
         term.kind == "c",
-        reduce == "amin",
-        reduce == "mean",
+        facts.picks and facts.identity > 0,
+        facts.divides,
         spec.return_arg,
         counts,
-        omit_nan,
+        spec.omit_nan,
         spec.include_self and kind != "last",
         dtypes,
         tuple(map(element_type, dtypes)),
@@ -62,18 +69,17 @@ def _neutral_state(kind: str, term: DType, ranks: bool, chip: Chip) -> list[tupl
     parts = 2 if term.kind == "c" else 1
     word = INT64 if term.real.itemsize == 8 else INT32
     wide = term.real if term.inexact else word
-    if kind == "sum":
-        return [(wide, -0.0 if term.inexact else 0)] * parts
-    if kind == "prod":  # a partial product may leave the range of float32 although the whole does not
-        wide = FLOAT64 if term.inexact and chip.has_float64 else wide
-        return [(wide, 1), (wide, 0)][:parts]
-    if kind == "halves":
-        return [(INT64, 0)] * 2
-    if kind == "greatest":
-        return [(word, -(1 << word.digits))] + [(INT64, _LAST_POSITION)] * ranks
-    if kind == "last":
-        return [(INT64, -1), *[(term.real, 0)] * parts]
-    return [(wide, -math.inf), (wide, 0)]
+    # A partial product may leave the range of float32 although the whole does not.
+    product = FLOAT64 if term.inexact and chip.has_float64 else wide
+    states: dict[str, list[tuple[DType, Any]]] = {
+        "sum": [(wide, -0.0 if term.inexact else 0)] * parts,
+        "prod": [(product, 1), (product, 0)][:parts],
+        "halves": [(INT64, 0)] * 2,
+        "greatest": [(word, -(1 << word.digits))] + [(INT64, _LAST_POSITION)] * ranks,
+        "last": [(INT64, -1), *[(term.real, 0)] * parts],
+        "logsumexp": [(wide, -math.inf), (wide, 0)],
+    }
+    return states[kind]
 
 
 def _bits(dtype: DType, value: Any) -> int:

@@ -15,10 +15,10 @@ from keyfold.backends.triton.kernels.sort import Runs
 from keyfold.backends.triton.launch.index import source_for
 from keyfold.backends.triton.launch.reducers import target_for
 from keyfold.backends.triton.launch.sort import is_sparse
-from keyfold.backends.triton.launch.views import ceil_div, power_of_two
 from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot, count, extent
-from keyfold.backends.triton.spec import Spec
 from keyfold.core.dtypes import BY_NAME
+from keyfold.core.spec import Spec
+from keyfold.prepared.symbols import ceil_div, power_of_two
 
 
 def fibers_for(spec: Spec) -> Fibers:

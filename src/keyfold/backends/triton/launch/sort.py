@@ -15,11 +15,11 @@ from keyfold.backends.triton.kernels.sort import (
 )
 from keyfold.backends.triton.kernels.views import View
 from keyfold.backends.triton.launch.index import alarm, check_for, indices_for, record_keys, source_for
-from keyfold.backends.triton.launch.views import ceil_div, power_of_two
 from keyfold.backends.triton.runtime.recipe import Buffer, Constant, Recipe, Slot, count, extent
-from keyfold.backends.triton.spec import Spec
 from keyfold.backends.triton.tuning import SPARSE_RATIO
 from keyfold.core.dtypes import INT16, INT32, INT64, UINT8, DType, position_type
+from keyfold.core.spec import Spec
+from keyfold.prepared.symbols import ceil_div, power_of_two
 
 
 def is_sparse(spec: Spec) -> bool:

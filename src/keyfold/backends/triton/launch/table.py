@@ -25,12 +25,13 @@ from keyfold.backends.triton.kernels.table_memory import Words
 from keyfold.backends.triton.kernels.views import Block, Extents
 from keyfold.backends.triton.launch.index import UNCHECKED, check_for, indices_for, record_keys, source_for
 from keyfold.backends.triton.launch.reducers import target_for
-from keyfold.backends.triton.launch.views import ceil_div, cover
+from keyfold.backends.triton.launch.views import cover
 from keyfold.backends.triton.nvidia.shared import SPARE_BYTES
 from keyfold.backends.triton.runtime.recipe import Buffer, Constant, Recipe, Slot
-from keyfold.backends.triton.spec import Spec, dense
 from keyfold.backends.triton.tuning import COPIES_BYTES, NOMINAL_BYTES, ONE_WORD_ENTRIES, TABLE_THREADS
 from keyfold.core.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32, UINT64, DType
+from keyfold.core.spec import Spec, dense
+from keyfold.prepared.symbols import ceil_div, power_below
 
 
 def record_atomic(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, encoding: Encoding) -> None:
@@ -52,7 +53,7 @@ def _record_common(
     table, resources = common, {}
     if private:
         size = spec.outputs * encoding.cell_bytes
-        copies = min(_power_below(min(COPIES_BYTES, chip.table_bytes) // size), 32)
+        copies = min(power_below(min(COPIES_BYTES, chip.table_bytes) // size), 32)
         resident = chip.cores * (2 if 2 * size * copies < chip.table_bytes else 1)
         # A program should have about as many terms as it has words to clear and flush, or more.
         units = min(units, resident, ceil_div(spec.terms, size // 8 + 1))
@@ -81,7 +82,7 @@ def owned_block(chip: Chip, spec: Spec, encoding: Encoding) -> Block | None:
         return None
     if not chip.fits_tiles:  # rather more programs than idle cores
         fibers = min(fibers, spec.batch * spec.width // chip.cores)
-    fibers = _power_below(fibers)
+    fibers = power_below(fibers)
     room = _elements(chip, 4 * TABLE_THREADS)
     _, block, _ = cover(chip, spec.batch, max(spec.entries, spec.size), min(spec.width, fibers, 32), room)
     batches = min(block.batches, fibers // block.columns)
@@ -107,11 +108,6 @@ def record_owned(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, encod
     )
     args = target_for(spec, not spec.in_place), table, _entries(chip, spec), check, *[*sweeps, None][:2]
     recipe.launch(fill_own_tables, units, *args, warps=_warps(chip), check=check, shared_bytes=shared)
-
-
-def _power_below(limit: int) -> int:
-    """The greatest power of two that is at most `limit`, or else 1."""
-    return 1 << max(limit.bit_length() - 1, 0)
 
 
 def _warps(chip: Chip) -> int:
@@ -140,7 +136,7 @@ def _with_wide_loads(chip: Chip, spec: Spec, sweep: Sweep) -> Sweep:
     alike = all(each.entry == each.dtype.itemsize == itemsize for each in operands)
     if not alike or spec.width > 1 or sweep.block.batches > 1 or not (chip.has_shared or chip.fits_tiles):
         return sweep
-    each = 4 if spec.src else max(_power_below(min(64 // itemsize, 32) // len(operands)), 4)
+    each = 4 if spec.src else max(power_below(min(64 // itemsize, 32) // len(operands)), 4)
     bulk = _cover(chip, spec, TABLE_THREADS * each)[1]
     return replace(
         sweep, vector=min(chip.load_bytes // itemsize, each), bulk=bulk if bulk.batches == 1 else None
@@ -218,7 +214,12 @@ def term_bits(entries: int) -> int:
 
 def encoding_for(spec: Spec, reducer: Reducer) -> Encoding | None:
     """None where the reduction is no sum or maximum of integers."""
-    if reducer.paired or reducer.ranks or reducer.kind in ("prod", "logsumexp") or spec.entries >= 1 << 31:
+    if (
+        reducer.paired
+        or reducer.ranks
+        or reducer.kind not in ("sum", "halves", "greatest", "last")
+        or spec.entries >= 1 << 31
+    ):
         return None
     first = reducer.dtypes[0]
     # Where a sum of 0 and no term at all give the same output, nothing need tell them apart.

@@ -5,9 +5,10 @@ from keyfold.backends.triton.kernels.segmented import Tile
 from keyfold.backends.triton.kernels.take import Products, dot_rows, take_rows
 from keyfold.backends.triton.launch.index import check_for, indices_for, record_keys, source_for
 from keyfold.backends.triton.launch.reducers import reducer_for, target_for
-from keyfold.backends.triton.launch.views import ceil_div, cover, power_of_two
+from keyfold.backends.triton.launch.views import cover
 from keyfold.backends.triton.runtime.recipe import Recipe, extent
-from keyfold.backends.triton.spec import Spec
+from keyfold.core.spec import Spec
+from keyfold.prepared.symbols import ceil_div, power_of_two
 
 
 def record_take(recipe: Recipe, chip: Chip, spec: Spec) -> None:

@@ -1,11 +1,10 @@
 """Describes arrays to kernels, and covers them with tiles."""
 
-import triton
-
 from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.kernels.views import Block, Extents, View
 from keyfold.backends.triton.runtime.recipe import Buffer, Constant, count, extent
-from keyfold.core.layout import Operand
+from keyfold.core.spec import Operand
+from keyfold.prepared.symbols import ceil_div, power_of_two
 
 
 def view(slot: int | Buffer, operand: Operand, batch: int = 0, width: int = 0) -> View:
@@ -18,15 +17,6 @@ def view(slot: int | Buffer, operand: Operand, batch: int = 0, width: int = 0) -
         Constant(0) if width == 1 else extent(operand.column // step),
         operand.dtype.kind == "c",
     )
-
-
-def ceil_div(length: int, step: int) -> int:
-    return -(-length // step)
-
-
-def power_of_two(length: int) -> int:
-    """The least one that is at least `length`."""
-    return triton.next_power_of_2(max(length, 1))
 
 
 def cover(chip: Chip, batch: int, entries: int, width: int, elements: int = 0) -> tuple[Extents, Block, int]:

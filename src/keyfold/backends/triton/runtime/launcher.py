@@ -1,8 +1,11 @@
 """Runs a recipe. Every kernel is started by `launch`, from a compiled form that is kept with the step."""
 
 import functools
+import itertools
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +15,7 @@ import triton.language as tl
 from triton.compiler import ASTSource
 from triton.runtime import interpreter
 
-from keyfold.arrays import Array, tensors
-from keyfold.backends import writes
+from keyfold.arrays import tensors
 from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.kernels.jit import INTERPRETING, element_type
 from keyfold.backends.triton.nvidia.binary import reserve_shared
@@ -28,59 +30,114 @@ from keyfold.backends.triton.runtime.recipe import (
     Slot,
 )
 from keyfold.core import forks
+from keyfold.core.dtypes import DType
+from keyfold.core.spec import Buffers, Spec
+from keyfold.prepared.symbols import Symbol, present
 
-Addresses = Sequence[int]
-Runner = Callable[[Addresses], None]
+Integers = Sequence[int]
+Runner = Callable[[Integers, Integers], None]  # takes a step's numbers, and the address of each slot
+_NAMED = [slot.name.lower() for slot in Slot if Slot.FLAG < slot < Slot.INDEX]
 
 
-def run(recipe: Recipe, chip: Chip, device: torch.device, *arrays: Array) -> None:
-    """Run the steps on the current stream of `device`. The arrays are those from `Slot.OUT` onwards."""
+def run(recipe: Recipe, chip: Chip, spec: Spec, buffers: Sequence[Buffers]) -> None:
+    """Run the steps on each set of buffers. Its numbers are data, so that it serves other lengths."""
+    numbers = tuple(map(numbers_of, recipe.steps))
+    fixed = replace(recipe, steps=[_fixed(step) for step in recipe.steps])
+    arrays = tuple((*(getattr(each, name) for name in _NAMED), *each.indices) for each in buffers)
+    buffers[0].lib.step(
+        _start, fixed, chip, spec.device, recipe.workspace, numbers, arrays, writes=spec.in_place
+    )
+
+
+def _start(
+    recipe: Recipe, chip: Chip, device: torch.device, workspace: int, numbers: Sequence[Integers], sets: Any
+) -> None:
+    """On the current stream of `device`."""
     if device.type != "cpu" and device.index != torch.accelerator.current_device_index():
-        return _on(device, run, recipe, chip, device, *arrays)
-    # The allocator hands a freed workspace only to later work on this stream, so nothing need keep it alive.
-    workspace = torch.empty(recipe.workspace, dtype=torch.uint8, device=device) if recipe.workspace else None
-    flag = flag_for(chip, device) if recipe.checked_after else None
-    slots = (workspace, None if flag is None else flag.word, *arrays)
-    addresses = [0 if array is None else array.data_ptr() for array in slots]
-    variant = device.index, not any(address & 15 for address in addresses)
+        with torch.accelerator.device_index(device.index):
+            return _start(recipe, chip, device, workspace, numbers, sets)
+    flag, calls = flag_for(chip, device) if recipe.checked_after else None, []
+    for arrays in sets:
+        # The allocator hands a freed workspace only to later work on this stream, so nothing need keep it.
+        memory = torch.empty(workspace, dtype=torch.uint8, device=device) if workspace else None
+        slots = (memory, None if flag is None else flag.word, *arrays)
+        addresses = [0 if array is None else array.data_ptr() for array in slots]
+        calls.append((slots, addresses, (device.index, not functools.reduce(operator.or_, addresses) & 15)))
 
-    def start(steps: Sequence[Launch | LibraryCall]) -> None:
-        for step in steps:
-            if isinstance(step, Launch):
-                launch(step, addresses, variant)
-            else:
-                step.function(*(_tensor(arg, slots) if type(arg) is Buffer else arg for arg in step.args))
+    def take_steps(first: int, stop: int | None) -> None:
+        for slots, addresses, variant in calls:
+            for step, own in zip(recipe.steps[first:stop], numbers[first:stop], strict=True):
+                if isinstance(step, Launch):
+                    launch(step, own, addresses, variant)
+                else:
+                    args = bound(step, own).args
+                    step.function(*(_tensor(arg, slots) if type(arg) is Buffer else arg for arg in args))
 
-    early, is_postponed = recipe.writes_from, writes.postponed.get() is not None
-    if early is None:
-        early = 0 if is_postponed and flag is None else len(recipe.steps)
+    early = recipe.writes_from
     if flag is None:
-        start(recipe.steps[:early])
+        take_steps(0, early := early or 0)
     else:
         # Whatever leaves the caller's arrays alone is queued behind the check, and runs during the wait.
         try:
-            start(recipe.steps[: recipe.checked_after])
+            take_steps(0, recipe.checked_after)
             flag.mark()
-            start(recipe.steps[recipe.checked_after : early])
+            take_steps(recipe.checked_after, early := len(recipe.steps) if early is None else early)
         except BaseException:
             flag.abandon()
             raise
         flag.wait()
-    late = recipe.steps[early:]
-    for step in late if is_postponed else late[1:]:  # none may fail to compile after another has written
-        if isinstance(step, Launch):
+    for step, (_, _, variant) in itertools.product(recipe.steps[early:], calls):
+        if isinstance(step, Launch) and variant not in step.runners:  # before any has written
             _runner(step, variant)
-    if not is_postponed:
-        return start(late)
-    once = [late]
-    writes.write([lambda: _on(device, start, once.pop() if once else ())])
+    take_steps(early, None)
 
 
-def _on(device: torch.device, function: Callable[..., None], *args: Any) -> None:
-    if device.type == "cpu":
-        return function(*args)
-    with torch.accelerator.device_index(device.index):
-        function(*args)
+def numbers_of(step: Launch | LibraryCall) -> tuple[int, ...]:
+    """Its programs, and then all in its arguments that the compiler does not see."""
+    numbers = [getattr(step, "programs", 0)]
+    for _, leaf in leaves(step.args):
+        if type(leaf) is Buffer:
+            numbers += leaf.offset, leaf.length
+        elif type(leaf) in (int, Symbol, Multiple):
+            numbers.append(_value(leaf))
+    return tuple(numbers)
+
+
+def bound(step: Any, numbers: Integers) -> Any:
+    """The step with other `numbers_of`."""
+    programs, *rest = numbers
+    following = iter(rest).__next__
+
+    def filled(leaf: Any) -> Any:
+        if type(leaf) is Buffer:
+            return Buffer(leaf.slot, leaf.dtype, following(), following())
+        if type(leaf) is Multiple:
+            return Multiple(following(), leaf.of)
+        return following() if type(leaf) in (int, Symbol) else leaf
+
+    args = _map(filled, step.args)
+    return (
+        replace(step, programs=programs, args=args)
+        if isinstance(step, Launch)
+        else LibraryCall(step.function, args)
+    )
+
+
+def _fixed(step: Any) -> Any:
+    """The step in plain integers. Those that the compiler sees are pinned."""
+
+    def pinned(leaf: Any) -> Any:
+        if type(leaf) is tl.constexpr:
+            return tl.constexpr(pinned(leaf.value))
+        if is_dataclass(leaf) and type(leaf) is not DType:
+            return type(leaf)(*(pinned(getattr(leaf, each.name)) for each in fields(leaf)))  # type: ignore[misc]
+        return int(leaf) if type(leaf) is Symbol else leaf
+
+    step = bound(step, [present(each) for each in numbers_of(step)])
+    step.args = _map(pinned, step.args)
+    if isinstance(step, Launch):
+        step.shared_bytes = int(step.shared_bytes)
+    return step
 
 
 def _tensor(buffer: Buffer, slots: Sequence[Any]) -> torch.Tensor:
@@ -91,15 +148,13 @@ def _tensor(buffer: Buffer, slots: Sequence[Any]) -> torch.Tensor:
     return array[buffer.offset : end].view(tensors.NATIVE[buffer.dtype])
 
 
-def launch(step: Launch, addresses: Addresses, variant: tuple[int | None, bool]) -> None:
+def launch(step: Launch, numbers: Integers, addresses: Integers, variant: tuple[int | None, bool]) -> None:
     """Start one kernel. `variant` is the device's number, and whether all addresses are multiples of 16."""
-    (step.runners.get(variant) or _runner(step, variant))(addresses)
+    (step.runners.get(variant) or _runner(step, variant))(numbers, addresses)
 
 
 def _runner(step: Launch, variant: tuple[int | None, bool]) -> Runner:
-    if variant not in step.runners:
-        step.runners[variant] = _interpreted(step) if INTERPRETING else _compiled(step, *variant)
-    return step.runners[variant]
+    return step.runners.setdefault(variant, _interpreted(step) if INTERPRETING else _compiled(step, *variant))
 
 
 def _map(function: Callable[[Any], Any], arg: Any) -> Any:
@@ -112,7 +167,9 @@ def _map(function: Callable[[Any], Any], arg: Any) -> Any:
 def leaves(arg: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
     if isinstance(arg, tuple):
         nests = path and any(isinstance(item, tuple) for item in arg)
-        assert not nests or (not isinstance(arg[-1], tuple | Buffer | Multiple) and type(arg[-1]) is not int)
+        assert not nests or (
+            not isinstance(arg[-1], tuple | Buffer | Multiple) and type(arg[-1]) not in (int, Symbol)
+        )
         for number, item in enumerate(arg):
             yield from leaves(item, (*path, number))
     else:
@@ -174,16 +231,25 @@ def _compiled(step: Launch, device: int | None, aligned: bool) -> Runner:
         binary._init_handles()
         # Of two threads that get here, both must use the one that stays: a dropped binary unloads its code.
         binary = _binaries.setdefault(key, binary)
-    start, function, metadata, programs = binary.run, binary.function, binary.packed_metadata, step.programs
+    start, function, metadata = binary.run, binary.function, binary.packed_metadata
     current_stream = triton.runtime.driver.active.get_current_stream
     bind = _binder(step.args)
-    return lambda addresses: start(
-        programs, 1, 1, current_stream(device), function, metadata, None, None, None, *bind(addresses)
+    return lambda numbers, addresses: start(
+        numbers[0],
+        1,
+        1,
+        current_stream(device),
+        function,
+        metadata,
+        None,
+        None,
+        None,
+        *bind(numbers, addresses),
     )
 
 
-def _binder(args: tuple[Any, ...]) -> Callable[[Addresses], tuple[Any, ...]]:
-    """A function from the arrays' addresses to `args` as the launcher takes them.
+def _binder(args: tuple[Any, ...]) -> Callable[[Integers, Integers], tuple[Any, ...]]:
+    """A function from numbers and addresses to `args` as the launcher takes them.
 
     It is one generated expression, because walking the tuples on each call would cost more than the launch.
     """
@@ -192,16 +258,12 @@ def _binder(args: tuple[Any, ...]) -> Callable[[Addresses], tuple[Any, ...]]:
         if isinstance(arg, tuple):
             return f"({''.join(text(item) + ', ' for item in arg)})"
         if type(arg) is Buffer:
-            return f"addresses[{arg.slot:d}] + numbers[{next(counter)}]"
+            offset, _ = next(counter), next(counter)
+            return f"addresses[{arg.slot:d}]" + f" + numbers[{offset}]" * (arg.slot == Slot.WORKSPACE)
         return f"numbers[{next(counter)}]" if type(arg) in (int, Multiple) else "None"
 
-    numbers = [
-        leaf.offset if type(leaf) is Buffer else _value(leaf)
-        for _, leaf in leaves(args)
-        if type(leaf) in (Buffer, int, Multiple)
-    ]
-    counter = iter(range(len(numbers)))
-    return functools.partial(_expression(text(args)), numbers)
+    counter = itertools.count(1)
+    return _expression(text(args))
 
 
 @functools.cache
@@ -217,7 +279,7 @@ def _interpreted(step: Launch) -> Runner:
     def scalar(value: int, native: type, dtype: tl.dtype) -> tl.tensor:
         return tl.tensor(interpreter.TensorHandle(np.array([value], native), dtype), dtype)
 
-    def convert(addresses: Addresses, leaf: Any) -> Any:
+    def convert(addresses: Integers, leaf: Any) -> Any:
         if type(leaf) is Buffer:
             pointer = tl.pointer_type(element_type(leaf.dtype))
             return scalar(addresses[leaf.slot] + leaf.offset, np.uint64, pointer)
@@ -225,8 +287,9 @@ def _interpreted(step: Launch) -> Runner:
             return scalar(_value(leaf), np.int64, tl.int64)
         return tl.constexpr(leaf) if type(leaf) is bool else leaf
 
-    def interpret(addresses: Addresses) -> None:
+    def interpret(numbers: Integers, addresses: Integers) -> None:
+        args = _map(functools.partial(convert, addresses), bound(step, numbers).args)
         with _interpreter_lock, np.errstate(all="ignore"):
-            step.kernel[(step.programs,)](*_map(functools.partial(convert, addresses), step.args))
+            step.kernel[(numbers[0],)](*args)
 
     return interpret

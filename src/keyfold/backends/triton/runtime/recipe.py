@@ -12,19 +12,19 @@ A tuple that holds tuples must end with a compile-time value. Otherwise Triton 3
 tuples' constants when a loop begins.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
 from keyfold.core.dtypes import DType
+from keyfold.prepared.symbols import greatest, least
 
 _ALIGNMENT = 256
 
 
 class Slot(IntEnum):
-    """Where each array stands in the list that a recipe is run with."""
+    """The arrays of a launch: two of its own, and those of `Buffers` with these names."""
 
     WORKSPACE = 0
     FLAG = 1
@@ -60,7 +60,11 @@ class Constant:
 
 def extent(value: int) -> Constant | Multiple:
     """A width or a stride, with what the compiler can use: that it is 0 or 1, or else its divisibility."""
-    return Constant(value) if value in (0, 1) else Multiple(value, math.gcd(value, 16))
+    return (
+        Constant(value)
+        if value in (0, 1)
+        else Multiple(value, next(n for n in (16, 8, 4, 2, 1) if value % n == 0))
+    )
 
 
 def count(value: int) -> Constant | int:
@@ -104,7 +108,7 @@ class Recipe:
 
     def scratch(self, dtype: DType, length: int) -> Buffer:
         buffer = Buffer(Slot.WORKSPACE, dtype, self.workspace, length)
-        self.workspace += -(-max(length * dtype.itemsize, 1) // _ALIGNMENT) * _ALIGNMENT
+        self.workspace += greatest(length * dtype.itemsize, 1) + (_ALIGNMENT - 1) & -_ALIGNMENT
         return buffer
 
     def launch(self, kernel: Any, units: int, *args: Any, check: Any = None, **resources: Any) -> None:
@@ -112,7 +116,7 @@ class Recipe:
         if not units:
             return
         asserts = check is not None and check.asserts
-        self.steps.append(Launch(kernel, min(units, self.most_programs), args, asserts, **resources))
+        self.steps.append(Launch(kernel, least(units, self.most_programs), args, asserts, **resources))
         if check is not None and check.flag is not None:
             self.checked_after = len(self.steps)
 

@@ -19,10 +19,10 @@ from keyfold.backends.triton.kernels.sort import Runs, SortedKeys, check_order, 
 from keyfold.backends.triton.kernels.views import Extents, View
 from keyfold.backends.triton.launch.index import UNCHECKED, alarm, check_for, indices_for, source_for
 from keyfold.backends.triton.launch.sort import sort_keys
-from keyfold.backends.triton.launch.views import ceil_div
 from keyfold.backends.triton.runtime.recipe import Buffer, Constant
-from keyfold.backends.triton.spec import Spec
 from keyfold.core.dtypes import FLOAT32, INT64, position_type
+from keyfold.core.spec import Spec
+from keyfold.prepared.symbols import ceil_div
 
 _SCANNED = 16 * GRAIN  # at most; the scalar loop sets the pace, so more would only idle the other cores
 _SEARCHES = Footprint(16, 112)

@@ -8,18 +8,19 @@ from keyfold.backends.triton.ascend.kernels.reducers import (
 from keyfold.backends.triton.ascend.launch.tiling import Ascend, Footprint
 from keyfold.backends.triton.kernels.reducers import Target
 from keyfold.backends.triton.launch.reducers import reducer_for, target_for
-from keyfold.backends.triton.spec import Spec, dense
-from keyfold.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
+from keyfold.core.dtypes import FLOAT32, FLOAT64, INT64, DType, position_type
+from keyfold.core.reductions import term_type
+from keyfold.core.spec import Spec, dense
 
 _MOST_HALVES = (1 << 31) - 1  # whose low halves an int64 can sum
 
 
 def summation_for(spec: Spec, chip: Ascend, counts: bool = False) -> Summation:
     """With `counts`, states hold their number of terms."""
-    widens = spec.histogram and spec.out.dtype is FLOAT64
+    widens = spec.kind == "histogram" and spec.out.dtype is FLOAT64
     if spec.src is None and spec.out.dtype.kind != "c":
-        word = dense(INT32 if spec.entries < 1 << 31 else INT64, 0)
-        spec = replace(spec, src=word, out=word)
+        word = position_type(spec.entries)
+        spec = _into(replace(spec, src=dense(word)), word)
     elif widens and spec.src:
         spec = _summed_exactly(spec, spec.src.dtype, chip)
     reducer = reducer_for(spec, chip, counts)
@@ -32,12 +33,17 @@ def summation_for(spec: Spec, chip: Ascend, counts: bool = False) -> Summation:
 def _summed_exactly(spec: Spec, weights: DType, chip: Ascend) -> Spec:
     """The spec whose state a float64 result is made from."""
     if weights.inexact:
-        return replace(spec, out=dense(FLOAT32, 0))
+        return _into(spec, FLOAT32)
     if weights.digits + spec.entries.bit_length() <= 63:
-        return replace(spec, out=dense(INT64, 0))
+        return _into(spec, INT64)
     if spec.entries > _MOST_HALVES:
         raise TypeError(f"{chip.name} cannot sum 2**31 weights of type {weights} into float64; pass dtype=")
-    return replace(spec, out=dense(weights if weights.itemsize == 8 else INT64, 0), reduce="mean")
+    return _into(replace(spec, reduce="mean"), weights if weights.itemsize == 8 else INT64)
+
+
+def _into(spec: Spec, dtype: DType) -> Spec:
+    assert spec.src
+    return replace(spec, out=dense(dtype), term=term_type(spec.reduce, dtype, spec.src.dtype))
 
 
 def whole_target(spec: Spec, reducer: Summation) -> Target:

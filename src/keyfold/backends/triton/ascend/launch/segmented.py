@@ -21,9 +21,9 @@ from keyfold.backends.triton.ascend.tuning import ENTRIES_ACROSS, GRAIN, LEAST_S
 from keyfold.backends.triton.kernels.sort import SortedKeys
 from keyfold.backends.triton.launch.index import indices_for, source_for
 from keyfold.backends.triton.launch.segmented import fibers_for, record_start
-from keyfold.backends.triton.launch.views import ceil_div
 from keyfold.backends.triton.runtime.recipe import Buffer
-from keyfold.backends.triton.spec import Spec
+from keyfold.core.spec import Spec
+from keyfold.prepared.symbols import ceil_div
 
 
 def row_bytes(spec: Spec) -> int:

@@ -24,8 +24,8 @@ from keyfold.backends.triton.ascend.tuning import (
     SHORT_FIBER,
 )
 from keyfold.backends.triton.launch.index import UNCHECKED, check_for, indices_for, source_for
-from keyfold.backends.triton.launch.views import ceil_div
-from keyfold.backends.triton.spec import Spec
+from keyfold.core.spec import Spec
+from keyfold.prepared.symbols import ceil_div
 
 
 def table_reducer(spec: Spec, chip: Ascend) -> Summation:

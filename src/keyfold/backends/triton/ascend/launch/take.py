@@ -10,8 +10,8 @@ from keyfold.backends.triton.kernels.take import Products, take_rows
 from keyfold.backends.triton.kernels.views import Block, Extents
 from keyfold.backends.triton.launch.index import check_for, indices_for, source_for
 from keyfold.backends.triton.launch.reducers import target_for
-from keyfold.backends.triton.launch.views import ceil_div
-from keyfold.backends.triton.spec import Spec
+from keyfold.core.spec import Spec
+from keyfold.prepared.symbols import ceil_div
 
 _DEPTH = 2 * GRAIN  # of a tile of products
 _PRODUCTS = Footprint(16, 128)

@@ -8,8 +8,7 @@ from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.kernels.index import Check, KeyStore
 from keyfold.backends.triton.kernels.views import View
 from keyfold.backends.triton.runtime.recipe import Constant, Multiple, Recipe, Slot
-from keyfold.backends.triton.spec import Spec
-from keyfold.core.layout import Operand
+from keyfold.core.spec import Operand, Spec
 
 _RESERVE = 12 * 1024  # for scalars, which take 32 bytes each, and the scratch of the compiler's own routines
 _MARGIN = 1.125  # footprints are estimates, fitted to what the compiler was seen to allot

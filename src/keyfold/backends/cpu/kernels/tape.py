@@ -1,0 +1,72 @@
+"""Runs the tape of a prepared call."""
+
+from numba.cpython.unsafe.numbers import leading_zeros
+
+from keyfold.backends.cpu.codegen.primitives import call, rarely, within, words_at
+from keyfold.prepared.recording import RESUME
+from keyfold.prepared.symbols import LIMIT, Op
+
+ADD, SUBTRACT, MULTIPLY, DIVIDE, LEAST, GREATEST, AND, OR, POWER, BITS = map(int, list(Op)[: Op.LOAD])
+LOAD, ASK, CALL, STORE, COPY, PAUSE, LESS, EQUAL, DIFFERENT = map(int, list(Op)[Op.LOAD :])
+_LENGTH = 48  # of an instruction, in bytes
+
+
+def run_tape(frame: int) -> int:
+    """Gives the number of the block of Python that is to follow; 0 if no recorded path fits."""
+    registers = words_at(frame)
+    position = registers[RESUME]
+    while position:
+        words = words_at(position)
+        op, a, b, result = words[0], registers[words[1]] + words[2], registers[words[3]] + words[4], words[5]
+        position += _LENGTH
+        if op == LESS:
+            position = position if a < b else result
+            continue
+        if op == EQUAL:
+            position = position if a == b else result
+            continue
+        if op == DIFFERENT:
+            position = position if a != b else result
+            continue
+        if op == STORE:
+            words_at(b)[0] = a
+            continue
+        if op == COPY:
+            for place in range(b):
+                words_at(a)[place] = words_at(position)[place]
+            position += 8 * b
+            continue
+        if op == PAUSE:
+            registers[RESUME] = position
+            return result
+        if op == ADD:
+            value = a + b
+        elif op == SUBTRACT:
+            value = a - b
+        elif op == MULTIPLY:
+            value = a * b if -2.0 * LIMIT < 1.0 * a * b < 2.0 * LIMIT else LIMIT
+        elif op == DIVIDE:
+            value = a // b if b else LIMIT
+        elif op == LEAST:
+            value = min(a, b)
+        elif op == GREATEST:
+            value = max(a, b)
+        elif op == AND:
+            value = a & b
+        elif op == OR:
+            value = a | b
+        elif op == POWER:
+            value = 1 << a if within(a, 61) else LIMIT
+        elif op == BITS:
+            value = 64 - leading_zeros(a)
+        elif op == LOAD:
+            value = words_at(a)[0] & b
+        elif op == CALL:
+            value = call(a, b)
+        else:  # ASK: `int32 function(object *, int64 *)`, which gives 0 if it can answer
+            registers[result] = b
+            value = LIMIT if call(a, frame + 8 * result, frame + 8 * RESUME) & 0xFF else registers[RESUME]
+        if rarely(not within(value + (LIMIT - 1), 2 * LIMIT - 1)):
+            return 0
+        registers[result] = value
+    return 0
