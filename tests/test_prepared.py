@@ -246,7 +246,7 @@ OPERATIONS = [
     lambda a, b: power_of_two(a) + power_below(b),
     lambda a, b: abs(a) - b.bit_length(),
     lambda a, b: a if a <= b else -b,
-    lambda a, b: (a == 3) + (a != b) + (2 > b),
+    lambda a, b: (a == 3) + (a != b) + (b < 2),
 ]
 numbers = st.integers(-9, 9) | st.integers(-(2**64), 2**64)
 

@@ -22,8 +22,9 @@ def _lazy_zeros(place, count, dtype):
 
 
 def _peak_bytes(call):
-    """What NumPy, Numba and PyTorch allocate on the host in a call whose kernels are compiled."""
-    call()
+    """What NumPy, Numba and PyTorch allocate on the host in a call that is compiled and recorded."""
+    for _ in range(3):
+        call()
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profile:

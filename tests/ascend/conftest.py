@@ -9,7 +9,8 @@ import torch
 import support
 from keyfold import backends
 from keyfold.backends.triton.ascend.chips import CHIPS
-from keyfold.backends.triton.chip import chip_for, force_chip
+from keyfold.backends.triton.chip import force_chip
+from keyfold.backends.triton.runtime.device import chip_for
 
 
 def pytest_addoption(parser):

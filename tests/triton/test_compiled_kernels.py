@@ -35,7 +35,7 @@ def test_nvidia():
     report = _report("sm_90")
     assert not _with(report, r"^(atom|red)\..*\.(b?f\d+|f16x2|bf16x2)$"), "a floating-point atomic"
     assert _with(report, r"^(atom|red)\.global.*\.u64$")
-    bulk = [entry for entry in report if re.match("tally|fold|take|dot", entry["kernel"])]
+    bulk = [entry for entry in report if re.match("fill|reduce|take|dot", entry["kernel"])]
     assert _with(bulk, r"^ld\.global.*\.(v4\.b32|v2\.b64)$") >= set(STREAMING)
     assert _with(report, r"^red\.shared\.add") >= {"counts of bytes", "counts that fill the chip", "columns"}
     for entry in report:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from keyfold.arrays import ndarrays
-from keyfold.arrays.layout import Fields, Layout, Shape
+from keyfold.arrays.layout import Fields, Layout, Shape, without_repeats
 from keyfold.core.dtypes import DType
 
 Array: TypeAlias = Any  # a NumPy array or a tensor; PyTorch is optional, so its type cannot be named
@@ -117,5 +117,4 @@ def is_array(value: Any) -> bool:
 
 def unbroadcast(array: Array) -> Array:
     """The view of `array` in which every axis that only repeats has length one."""
-    strides = library(array).layout(array).strides
-    return array[(*(slice(None) if stride else slice(1) for stride in strides), ...)]
+    return without_repeats(array, library(array).layout(array).strides)

@@ -92,12 +92,12 @@ def _refuse_missing(missing: Any, name: str, what: str, remedy: str) -> None:
 
 
 def _from_tensor(value: Any, name: str) -> ndarray:
-    from keyfold.arrays import tensors
+    from keyfold.arrays.tensor_states import is_traced, plain, to_host
 
-    tensor = tensors.adopt(value, name, value)
-    if tensors.is_traced([tensor.resolve_conj().resolve_neg()]):
+    tensor = plain(value, name)
+    if is_traced([tensor.resolve_conj().resolve_neg()]):
         raise TypeError(f"{name} is a tensor that needs gradients, but the result is a NumPy array")
-    return tensors.to_host(tensor)
+    return to_host(tensor)
 
 
 def _from_pandas(value: Any, name: str) -> ndarray:

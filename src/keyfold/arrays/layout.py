@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,10 @@ class Fields(NamedTuple):
     address: int
     room: int | None = None  # the bytes of storage from the address on, if that can shrink
     is_writable: int = True
+
+
+def without_repeats(array: Any, strides: Shape) -> Any:
+    return array[(*(slice(None) if stride else slice(1) for stride in strides), ...)]
 
 
 def byte_range(layout: Layout) -> tuple[int, int]:

@@ -102,8 +102,6 @@ def _library(settings: Settings) -> str:
 
 
 def _peak_bytes(workload: Any, settings: Settings, threads: int) -> int:
-    import keyfold
-
     machine = Machine(settings.device, threads)
     call = bound_keyfold(workload, Setup(machine, Inputs(settings), QUICK), _library(settings))
     if not settings.on_host:
@@ -113,7 +111,8 @@ def _peak_bytes(workload: Any, settings: Settings, threads: int) -> int:
         result = call()
         peak = memory.max_memory_allocated() - before
     else:
-        keyfold.aggregate([1.0], [0], size=1)  # loads the compiler, whose memory is not the call's
+        for _ in range(2):  # loads the compiler and records the call, whose memory is not the call's
+            call()
         tracemalloc.start()
         result = call()
         peak = tracemalloc.get_traced_memory()[1]

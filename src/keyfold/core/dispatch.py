@@ -140,7 +140,7 @@ def _take(lib: Library, backend: Backend, problem: Take) -> Array:
 
 
 def _histogram(lib: Library, backend: Backend, problem: Histogram) -> Array:
-    shape, dims = problem.inputs[0].shape, problem.dims
+    shape, dims = keys_of(problem.inputs[0]).shape, problem.dims
     kept = [axis for axis in range(len(shape)) if axis not in dims]
     batch = [shape[axis] for axis in kept]
     if kept or len(dims) != 1:

@@ -54,7 +54,7 @@ def at(
     if isinstance(indices, tuple | slice):
         check_apart(lib, target, "array")
     view, given, place = _apply_slices(lib, target, indices, src, ignore_index, invalid)
-    keys = given if len(given) == 1 else _broadcast_indices(lib, given)
+    keys = given if all(key.shape == given[0].shape for key in given) else _broadcast_indices(lib, given)
     shape = tuple(keys[0].shape)
     row = tuple(view.shape[len(keys) :])
     src = _line_up(lib, src, shape, row, place)

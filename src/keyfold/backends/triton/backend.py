@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from keyfold.backends.triton import plan as portable
-from keyfold.backends.triton.chip import chip_for
 from keyfold.backends.triton.plan import Plan
 from keyfold.backends.triton.runtime import launcher
+from keyfold.backends.triton.runtime.device import chip_for
 from keyfold.backends.triton.tuning import SHORT_FIBER
 from keyfold.core import settings
 from keyfold.core.dtypes import INT32, INT64, UINT64

@@ -1,13 +1,8 @@
-"""The facts about a device that plans depend on, and the one place where they are chosen."""
+"""The facts about a device that plans depend on."""
 
-import functools
-import importlib
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
-
-import torch
-import triton
 
 from keyfold.core import settings
 
@@ -38,12 +33,14 @@ class Chip:
     planners: Any = None  # a module that stands in for `plan`, with the same five `plan_*` functions
 
 
-def _table_bytes(shared_bytes: int) -> int:
+def room_for_tables(shared_bytes: int) -> int:
     """Triton's layout changes have been seen to take 16 KB, and tables are padded and rounded up to 4 KB."""
     return (shared_bytes - 26 * 1024) // 4096 * 4096 - 256
 
 
-H100 = Chip("H100", cores=132, maps_host_memory=True, table_bytes=_table_bytes(227 * 1024), has_shared=True)
+H100 = Chip(
+    "H100", cores=132, maps_host_memory=True, table_bytes=room_for_tables(227 * 1024), has_shared=True
+)
 MI300 = Chip("MI300", cores=304, threads=64, table_bytes=32 * 1024)
 # Each operation is one NumPy call whatever its size, so tiles are large.
 INTERPRETER = Chip(
@@ -59,24 +56,6 @@ INTERPRETER = Chip(
 )
 
 
-def chip_for(device: torch.device) -> Chip:
-    return settings.current.get().chip or _detect(device)
-
-
 def force_chip(chip: Chip) -> AbstractContextManager[None]:
     """For tests and `explain`: plan for `chip`, whatever the device is."""
     return settings.changed(chip=chip)
-
-
-@functools.cache
-def _detect(device: torch.device) -> Chip:
-    if device.type == "cpu":
-        return INTERPRETER
-    if device.type == "npu":
-        return importlib.import_module("keyfold.backends.triton.ascend.chips").detect(device)
-    facts = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return replace(MI300, name=facts.name, cores=facts.multi_processor_count, threads=facts.warp_size)
-    limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
-    table_bytes = _table_bytes(limits["max_shared_mem"])
-    return replace(H100, name=facts.name, cores=facts.multi_processor_count, table_bytes=table_bytes)

@@ -1,5 +1,6 @@
 """The three kinds of compiled function: kernels, the helpers inlined into them, and primitives in LLVM IR."""
 
+import ctypes
 import functools
 import gc
 import hashlib
@@ -107,7 +108,9 @@ def _machine() -> Any:
 
 @functools.cache
 def _engine() -> Any:
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # helper threads run its code until the process ends
+    return engine
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from keyfold.arrays import Array, library
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import index as kernels
@@ -59,11 +60,15 @@ def check(call: Run, readers: list[Reader], batch: int, entries: int, width: int
 
 
 def check_order(spec: Spec, buffers: Buffers) -> None:
-    """The slow way, for a sorted index that drops entries."""
-    index, values = spec.indices[0], buffers.lib.to_host(buffers.indices[0])
-    kept = values[(values >= 0) & (values < index.size) & (values != index.ignore)]
-    if np.any(kept[1:] < kept[:-1]):
+    """For a sorted index whose runs a scan has not found."""
+    if buffers.lib.step(_falls, buffers.indices[0], spec.size, spec.indices[0].ignore):
         raise BadData
+
+
+def _falls(index: Array, size: int, ignore: int | None) -> bool:
+    values = library(index).to_host(index)
+    kept = values[(values >= 0) & (values < size) & (values != ignore)]
+    return bool(np.any(kept[1:] < kept[:-1]))
 
 
 def ravel(call: Run, plan: Plan, buffers: Buffers) -> None:

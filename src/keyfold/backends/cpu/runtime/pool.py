@@ -62,7 +62,7 @@ class _Helpers:
         self._team = array("q", [*shared, *[0] * (words(team.Bed) * MAX_THREADS)])
         self._serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(compiled(team.serve))
         self._lock, self._started = threading.Lock(), 0
-        _forever.append(self)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # the helpers outlive the interpreter
 
     def with_at_least(self, count: int) -> int:
         address, new_lock = self._team.buffer_info()[0], ctypes.pythonapi["PyThread_allocate_lock"]
@@ -79,4 +79,3 @@ class _Helpers:
 
 
 _helpers = functools.cache(_Helpers)
-_forever: list[_Helpers] = []  # two threads may each make one, and machine code keeps the address of either
