@@ -77,7 +77,7 @@ class Library(Hashable, Protocol):
         """`function(*args)`, which a prepared call repeats without looking inside."""
 
     # For prepared calls. `name_of` names a constant in generated code.
-    HANDLE: str  # the expression for the address of the C object behind the array `{}`
+    HANDLE: str  # the expression for the C object behind the array `{}`: itself, or its address
 
     def fields(self, array: Array, handle: int, read: Callable[..., Any]) -> Fields:
         """Each as `read(value, its address)`, or as `read(value, handle, a C function that tells it)`."""

@@ -12,7 +12,7 @@ from keyfold.arrays.layout import Fields, Layout
 from keyfold.core.dtypes import BFLOAT16, BY_NAME, COMPLEX128, FLOAT64, INT64, UINT64, DType
 
 xp = np
-HANDLE = "id({})"
+HANDLE = "{}"
 
 # Fields of `PyArrayObject`, which NumPy's ABI fixes.
 _DATA, _SHAPE, _STRIDES, _FLAGS = (object.__basicsize__ + 8 * place for place in (0, 2, 3, 6))

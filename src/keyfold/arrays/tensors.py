@@ -116,7 +116,8 @@ def address(array: Tensor) -> int:
 
 
 def empty(like: Tensor, shape: tuple[int, ...], dtype: DType) -> Tensor:
-    return _on_huge_pages(torch.empty(size=shape, dtype=NATIVE[dtype], device=like.device))
+    made = torch.empty(size=shape, dtype=NATIVE[dtype], device=like.device)  # by keyword it parses faster
+    return _on_huge_pages(made)
 
 
 def empty_like(array: Tensor) -> Tensor:

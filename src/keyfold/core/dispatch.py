@@ -37,11 +37,12 @@ from keyfold.prepared.symbols import greatest
 
 def solve(lib: Library, problem: Problem, *data: Array) -> Any:
     """Solve a problem. `data` are its arrays that may be traced, or None."""
-    if lib.is_traced(data):
-        import keyfold.torch  # registers the custom ops; Dynamo runs an import for real while it traces
+    if not lib.is_traced(data):
+        return execute(problem)
+    import keyfold.torch  # registers the custom ops; Dynamo runs an import for real while it traces
 
-        return lib.step(keyfold.torch.solve, problem, data, writes=getattr(problem, "in_place", False))
-    return execute(problem)
+    solver = keyfold.torch.by_op if lib.is_traced(data, gradients=False) else keyfold.torch.by_node
+    return lib.step(solver, problem, writes=getattr(problem, "in_place", False))
 
 
 @prepared

@@ -100,7 +100,7 @@ class Calls:
             return _HOPELESS
         finally:
             effects.reset(token)
-        recording.blocks[-1][1].extend([f"result = {source}", "idle.append(r)", "return result"])
+        recording.blocks[-1].lines.extend([f"result = {source}", "idle.append(frame)", "return result"])
         is_new = key not in memory.tapes
         tape, _ = memory.tapes.setdefault(key, (Tape(memory.scope), list(signature.leaves)))
         tape.add(recording.instructions, recording.blocks)

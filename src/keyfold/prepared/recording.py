@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,13 +16,20 @@ from keyfold.arrays import is_array
 from keyfold.prepared.symbols import LIMIT, Op, Symbol, Unrecordable, known, present
 
 # A replay works in a frame: registers, of which these come first, and an arena for jobs and small tables.
-ZERO, RESUME, SELF, ARENA = range(4)
+ZERO, RESUME, ARENA = range(3)
 REGISTERS, ARENA_BYTES = 4096, 1 << 19
 _MOST_STEPS = 64
 
 Instruction = tuple[int, ...]  # the op, a register and a constant for each operand, and the result's register
-Block = tuple[list[str], list[str]]  # the parameters and the lines of a Python function
 _CFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+
+
+class Block(NamedTuple):
+    """A Python function."""
+
+    parameters: list[str]
+    lines: list[str]
+    inputs: list[str]  # for the tape that follows: the first of consecutive registers, and then their values
 
 
 class Effects:
@@ -59,23 +66,26 @@ class Recording(Effects):
 
     def __init__(self, name_of: Callable[[Any], str], scope: dict[str, Any], stand_in: Any) -> None:
         self.instructions: list[Instruction] = []
-        self.blocks: list[Block] = [([], [])]
+        self.blocks = [Block([], [], [])]
         self.variables: dict[str, Any] = {}
         self.sources: dict[int, tuple[str, Any]] = {}  # the variable behind each stand-in
         self.has_written = False
         self._name_of, self._scope, self._stand_in = name_of, scope, stand_in
         self._known: dict[tuple[Any, ...], Any] = {}
+        self._inputs: dict[int, str] = {}  # the sources of inputs
         self._registers, self._paused = [0] * (ARENA + 1), 0
         self._arena, start = DIRECT.memory(ARENA_BYTES)
         self._free: Any = Symbol(self, start, None, ARENA)
         self._room: Any = ARENA_BYTES
 
     def input(self, value: int, source: str) -> Any:
-        """The symbol for what the Python expression `source` gives."""
+        """The symbol for what the Python expression `source` gives: an int, or else its address."""
         if abs(value) >= LIMIT:
             raise Unrecordable
         symbol = Symbol(self, value, None, self._register(value))
-        self.blocks[-1][1].append(f"r[{symbol.register}] = {source}")
+        inputs = self.blocks[-1].inputs
+        inputs += [source] if inputs else [str(symbol.register), source]
+        self._inputs[symbol.register] = source
         return symbol
 
     def symbol(self, op: Op, a: Any, b: Any, value: int) -> Any:
@@ -125,7 +135,7 @@ class Recording(Effects):
         source = f"{self._name_of(function)}({', '.join(map(self.source, args))})"
         self.pause()
         name = f"v{len(self.variables)}"
-        self.blocks[-1][1].append(f"{name} = {source}")
+        self.blocks[-1].lines.append(f"{name} = {source}")
         self.variables[name] = None
         if writes:
             self.has_written = True
@@ -140,7 +150,7 @@ class Recording(Effects):
         if len(self.instructions) > self._paused:
             self._emit(Op.PAUSE, 0, 0)
             self._paused = len(self.instructions)
-            self.blocks.append((["r", *self.variables], []))
+            self.blocks.append(Block(["frame", *self.variables], [], []))
 
     def evaluate(self, source: str) -> Any:
         token = effects.set(DIRECT)
@@ -153,7 +163,8 @@ class Recording(Effects):
         """The Python expression for a value."""
         value = known(value)
         if type(value) is Symbol:
-            return f"r[{self._operand(value)[0]}]"
+            register = self._operand(value)[0]
+            return self._inputs.get(register) or f"r[{register}]"
         if id(value) in self.sources:
             return self.sources[id(value)][0]
         if isinstance(value, tuple) and not hasattr(value, "_make"):

@@ -36,7 +36,7 @@ class Signature:
 
     def stand_ins(self, recording: Recording) -> list[Any]:
         recording.variables.update(self.leaves)
-        recording.blocks[0][0].extend(self.leaves)
+        recording.blocks[0].parameters.extend(self.leaves)
         return [build(recording) for build in self._builders]
 
     def _walk(self, value: Any, source: str) -> Callable[[Recording], Any]:
@@ -56,7 +56,7 @@ class Signature:
         ):
             self.conditions.append(f"{-LIMIT} < {name} < {LIMIT}")
             self.leaves[name] = value
-            return lambda recording: recording.input(int(value), name)
+            return lambda recording: recording.input(int(value), name if kind is int else f"int({name})")
         if isinstance(value, str | int | float | complex | np.number | np.dtype):
             # -0.0 equals 0.0, and NaN nothing.
             by_text = isinstance(value, complex | np.inexact) or (

@@ -26,7 +26,7 @@ _STEPS = {"empty", "empty_like", "full", "cast", "copy", "permute", "broadcast"}
 def stand_in(recording: Recording, value: Any, source: str) -> Any:
     """`value`, which the Python expression `source` gives, with stand-ins for its arrays and integers."""
     if isinstance(value, int):
-        return recording.input(value, source)
+        return recording.input(value, source if type(value) is int else f"int({source})")
     if isinstance(value, tuple):
         return tuple(stand_in(recording, each, f"{source}[{place}]") for place, each in enumerate(value))
     if is_record(value):
@@ -49,7 +49,8 @@ class RecordedArray(StandIn):
         lib = library(real)
         self.real, self.ndim, self.library = real, real.ndim, _library_for(recording, lib)
         source = lib.HANDLE.format(source)
-        handle = recording.input(recording.evaluate(source), source)
+        found = recording.evaluate(source)
+        handle = recording.input(id(found) if found is real else found, source)
         self.fields = lib.fields(real, handle, functools.partial(_read, recording))
         self.shape = self.fields.layout.shape
 

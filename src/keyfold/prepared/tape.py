@@ -6,33 +6,29 @@ from array import array
 from collections.abc import Callable
 from typing import Any
 
-from keyfold.prepared.recording import ARENA, ARENA_BYTES, DIRECT, REGISTERS, RESUME, SELF, Block, Instruction
+from keyfold.prepared.recording import ARENA, ARENA_BYTES, DIRECT, REGISTERS, Block, Instruction
 from keyfold.prepared.symbols import Op
 
 MISS = object()
+_FAST_CALL = 0x80  # METH_FASTCALL
 _RESULT = (
     5  # the place in an instruction of its result, of a guard's alternative and of the block after a pause
 )
 
 
-class Frame(array):
-    """The memory of one replay at a time."""
-
-    def __new__(cls) -> "Frame":
-        frame: Any = super().__new__(cls, "q", bytes(8 * REGISTERS))
-        frame.arena, frame[ARENA] = DIRECT.memory(ARENA_BYTES)
-        frame[SELF] = frame.buffer_info()[0]
-        return frame
+def _new_frame() -> tuple[Any, int, Any]:
+    """The memory of one replay at a time: the registers, their address, and the arena."""
+    registers = array("q", bytes(8 * REGISTERS))
+    arena, registers[ARENA] = DIRECT.memory(ARENA_BYTES)
+    return registers, registers.buffer_info()[0], arena
 
 
-_idle: list[Frame] = []
+_idle: list[tuple[Any, int, Any]] = []
 _BLOCK = """
-def make(tape, blocks, run, idle, Frame):
+def make(tape, blocks, run, idle, new_frame):
  def block({parameters}):{body}
  return block"""
-_START = f"""try: r = idle.pop()
-except IndexError: r = Frame()
-r[{RESUME}] = tape.start"""
+_START = ["try: frame = idle.pop()", "except IndexError: frame = new_frame()"]
 
 
 class _Branch:
@@ -79,25 +75,42 @@ class Tape:
             branch.forks[place], branch.words[branch.places[place]] = added, added.words.buffer_info()[0]
 
     def _block(self, block: Block, following: Block | None) -> Any:
-        parameters, lines = block
-        if "r" not in parameters:
-            lines = [*_START.splitlines(), *lines]
+        parameters, lines, inputs = block
+        is_first = "frame" not in parameters
+        lines = [*_START * is_first, *["r = frame[0]"] * any("r[" in line for line in lines), *lines]
         if following:
-            lines = [*lines, f"return blocks[run(r[{SELF}])]({', '.join(following[0])})"]
+            given = ", ".join(["tape.start" if is_first else "0", *(inputs or ["0"])])
+            lines.append(f"return blocks[run(frame[1], {given})]({', '.join(following.parameters)})")
         body = "".join(f"\n  {line}" for line in lines)
         source = _BLOCK.format(parameters=", ".join(parameters), body=body)
         exec(source, self._scope, made := {})  # type: ignore[var-annotated]
-        return made["make"](self, self._blocks, _interpreter(), _idle, Frame)
+        return made["make"](self, self._blocks, _interpreter(), _idle, _new_frame)
 
 
-def _missed(frame: Frame, *variables: Any) -> Any:
+def _missed(frame: Any, *variables: Any) -> Any:
     _idle.append(frame)
     return MISS
 
 
 @functools.cache
-def _interpreter() -> Callable[[int], int]:
+def _interpreter() -> Callable[..., int]:
+    """As a built-in function, whose call takes a sixth of the time of one through ctypes."""
     from keyfold.backends.cpu.codegen.jit import compiled
     from keyfold.backends.cpu.kernels.tape import run_tape
 
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(compiled(run_tape))
+    api = ctypes.pythonapi
+    parts = api.PyLong_AsLongLong, api.PyLong_FromLongLong, api.PyEval_SaveThread, api.PyEval_RestoreThread
+    python = array("q", [id(int), *(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in parts)])
+    definition = _MethodDefinition(b"run_tape", compiled(run_tape), _FAST_CALL)
+    api.Py_IncRef(ctypes.py_object(definition))
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return make(("PyCFunction_NewEx", api))(ctypes.addressof(definition), python.tobytes(), None)
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("code", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )

@@ -1,5 +1,5 @@
 """keyfold inside PyTorch. Importing this package registers the custom ops, `torch.ops.keyfold`."""
 
-from keyfold.torch.dispatch import solve
+from keyfold.torch.dispatch import by_node, by_op
 
-__all__ = ["solve"]
+__all__ = ["by_node", "by_op"]

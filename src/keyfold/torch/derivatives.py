@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.autograd import forward_ad
 from keyfold.arrays import Shape, tensors
 from keyfold.core.problem import Dots, Fresh, Histogram, Index, Scatter, Take
 from keyfold.core.reductions import REDUCTIONS
+from keyfold.groups import Groups
 from keyfold.torch import linear, schemas, steps, termwise
 
 
@@ -21,49 +23,37 @@ class Unsaved(NamedTuple):
     dtype: torch.dtype
 
 
-class Slot(int):
-    """Stands for a tensor that autograd keeps, by its place among the saved ones."""
+Getter = Callable[
+    [Sequence[Tensor]], Any
+]  # makes a value again from the saved tensors, and holds none itself
+
+
+def _nothing(saved: Sequence[Tensor]) -> None:
+    return None
 
 
 class Saved(list[Tensor]):
     """Takes the tensors out of a problem. Autograd must hold them, to check, offload and free them."""
 
-    def tensor(self, array: Any, needed: bool = True) -> Any:
+    def tensor(self, array: Any, needed: bool = True) -> Getter:
         if array is None:
-            return None
-        if not needed:
-            return Unsaved(array.shape, array.dtype)
-        self.append(array)
-        return Slot(len(self) - 1)
+            return _nothing
+        if needed:
+            self.append(array)
+            return itemgetter(len(self) - 1)
+        unsaved = Unsaved(array.shape, array.dtype)
+        return lambda saved: unsaved
 
-    def checked(self, index: Any) -> Any:
+    def checked(self, index: Any) -> Getter:
         """The index as a derivative reads it: the forward pass has checked it."""
         if index is None:
-            return None
-        values = index.values
-        if isinstance(values, Tensor):  # a `Groups` may have derived it during an earlier inference
-            values = self.tensor(values.clone() if values.is_inference() else values)
-        return Index(values, index.size, index.name, index.shape, "skip", index.ignore, index.wrap)
-
-
-_RECORDS = frozenset((Scatter, Take, Dots, Histogram, Index))
-
-
-def _restore(value: Any, saved: Sequence[Tensor]) -> Any:
-    kind = type(value)
-    if kind is Slot:
-        return saved[value]
-    if kind is tuple:
-        items = value
-    elif kind in _RECORDS:
-        items = [getattr(value, name) for name in kind.__slots__]
-    else:
-        return value
-    items = [_restore(item, saved) if type(item) in _HOLDERS else item for item in items]
-    return tuple(items) if kind is tuple else kind(*items)
-
-
-_HOLDERS = _RECORDS | {Slot, tuple}
+            return _nothing
+        values, rules = index.values, (index.size, index.name, index.shape, "skip", index.ignore, index.wrap)
+        if type(values) is Groups:
+            return lambda saved: Index(values, *rules)
+        # A `Groups` may have derived it during an earlier inference.
+        array, values = self.tensor(values.clone() if values.is_inference() else values), None
+        return lambda saved: Index(array(saved), *rules)
 
 
 class Keyfold(torch.autograd.Function):
@@ -78,7 +68,7 @@ class Keyfold(torch.autograd.Function):
         needs = (True,) * len(operands) if with_tangents else ctx.needs_input_grad
         saved = Saved()
         ctx.derivative = DERIVATIVES[type(problem)]
-        ctx.kept = ctx.derivative.keep(saved, problem, needs, operands, out, arg)
+        ctx.restore = ctx.derivative.keep(saved, problem, needs, operands, out, arg)
         ctx.save_for_backward(*saved)
         if with_tangents:
             ctx.save_for_forward(*saved)
@@ -92,7 +82,7 @@ class Keyfold(torch.autograd.Function):
         needs = ctx.needs_input_grad
         if grad is None:
             return (None,) * len(needs)
-        return *ctx.derivative.pull(*_restore(ctx.kept, ctx.saved_tensors), grad, needs), None, None
+        return *ctx.derivative.pull(*ctx.restore(ctx.saved_tensors), grad, needs), None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -100,7 +90,7 @@ class Keyfold(torch.autograd.Function):
         # With them on, the saved tensors must lose this level's tangents.
         with forward_ad._set_fwd_grad_enabled(True):
             saved = [forward_ad.unpack_dual(each).primal for each in ctx.saved_tensors]
-            return ctx.derivative.push(*_restore(ctx.kept, saved), *tangents[:-2])
+            return ctx.derivative.push(*ctx.restore(saved), *tangents[:-2])
 
 
 def _looks_at_terms(problem: Scatter) -> bool:
@@ -122,24 +112,21 @@ def _scatter_operands(problem: Scatter) -> tuple[Any, ...]:
 
 def _keep_scatter(
     saved: Saved, problem: Scatter, needs: Sequence[bool], operands: Any, out: Tensor, arg: Any
-) -> tuple[Any, ...]:
+) -> Getter:
     target, src, weights, old = operands
-    terms = _looks_at_terms(problem)
-    keeps_target = terms and problem.include_self and old is None
-    kept = Scatter(
-        saved.tensor(target if keeps_target else out, keeps_target),
-        problem.dim,
-        saved.checked(problem.index),
-        saved.tensor(src, terms or needs[2]),
-        problem.reduce,
-        problem.include_self,
-        False,
-        saved.checked(problem.gather),
-        saved.tensor(weights, terms or needs[1]),
-        problem.omit_nan,
-        problem.return_arg,
+    terms, dim, mode = _looks_at_terms(problem), problem.dim, (problem.reduce, problem.include_self, False)
+    options, keeps_target = (
+        (problem.omit_nan, problem.return_arg),
+        terms and problem.include_self and old is None,
     )
-    return kept, saved.tensor(arg), saved.tensor(old)
+    target, index = saved.tensor(target if keeps_target else out, keeps_target), saved.checked(problem.index)
+    src, weights = saved.tensor(src, terms or needs[2]), saved.tensor(weights, terms or needs[1])
+    gather, arg, old = saved.checked(problem.gather), saved.tensor(arg), saved.tensor(old)
+    return lambda s: (
+        Scatter(target(s), dim, index(s), src(s), *mode, gather(s), weights(s), *options),
+        arg(s),
+        old(s),
+    )
 
 
 def _pull_scatter(problem: Scatter, arg: Any, old: Any, grad: Tensor, needs: Sequence[bool]) -> Any:
@@ -187,26 +174,31 @@ def _push_scatter(problem: Scatter, arg: Any, _: Any, target: Any, src: Any, wei
     return (tangent, None) if problem.return_arg else tangent
 
 
-def _keep_take(saved: Saved, problem: Take, *_: Any) -> tuple[Any, ...]:
-    return problem.dim, saved.checked(problem.index)
+def _keep_take(saved: Saved, problem: Take, *_: Any) -> Getter:
+    dim, index = problem.dim, saved.checked(problem.index)
+    return lambda s: (dim, index(s))
 
 
-def _keep_dots(saved: Saved, problem: Dots, needs: Sequence[bool], *_: Any) -> tuple[Any, ...]:
+def _keep_dots(saved: Saved, problem: Dots, needs: Sequence[bool], *_: Any) -> Getter:
     left, right = saved.tensor(problem.left, needs[1]), saved.tensor(problem.right, needs[0])
-    return (Dots(left, saved.checked(problem.index), right, saved.checked(problem.gather), problem.dtype),)
+    index, gather, dtype = saved.checked(problem.index), saved.checked(problem.gather), problem.dtype
+    return lambda s: (Dots(left(s), index(s), right(s), gather(s), dtype),)
 
 
-def _keep_histogram(saved: Saved, problem: Histogram, needs: Any, operands: Any, out: Tensor, _: Any) -> Any:
+def _keep_histogram(
+    saved: Saved, problem: Histogram, needs: Any, operands: Any, out: Tensor, _: Any
+) -> Getter:
     sizes = out.shape[-len(problem.inputs) :]
-    inputs = tuple(
-        replace(saved.checked(i), size=size) for i, size in zip(problem.inputs, sizes, strict=True)
-    )
-    return (Histogram(inputs, problem.dims, saved.tensor(problem.weights, False), problem.dtype, False),)
+    inputs = [
+        saved.checked(replace(each, size=size)) for each, size in zip(problem.inputs, sizes, strict=True)
+    ]
+    weights, dims, dtype = saved.tensor(problem.weights, False), problem.dims, problem.dtype
+    return lambda s: (Histogram(tuple(each(s) for each in inputs), dims, weights(s), dtype, False),)
 
 
 class Derivative(NamedTuple):
     operands: Callable[[Any], tuple[Any, ...]]  # the tensors by which a problem can be differentiated
-    keep: Callable[..., tuple[Any, ...]]  # gives the first arguments of the other two
+    keep: Callable[..., Getter]  # of the first arguments of the other two
     pull: Callable[..., tuple[Any, ...]]  # then takes the result's gradient, and which gradients are needed
     push: Callable[..., Any]  # then takes the operands' tangents
 

@@ -5,7 +5,7 @@ op, whose Autograd kernel makes the same node. That kernel acts as a built-in op
 of `torch.func` at a time, so that transforms, compiled graphs and exported programs all differentiate it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -26,12 +26,15 @@ from keyfold.torch.schemas import call_op
 _apply = super(torch.autograd.Function, Keyfold).apply
 
 
-def solve(problem: Problem, data: Sequence[Tensor | None]) -> Any:
-    """Solve a problem on tensors for which `tensors.is_traced(data)` holds."""
-    if tensors.is_traced(data, gradients=False):
-        if torch.jit.is_tracing():
-            raise NotImplementedError("torch.jit.trace cannot record keyfold's operators; use torch.export")
-        return call_op(problem)
+def by_op(problem: Problem) -> Any:
+    """Solve a problem on tensors that only PyTorch's dispatcher can make sense of."""
+    if torch.jit.is_tracing():
+        raise NotImplementedError("torch.jit.trace cannot record keyfold's operators; use torch.export")
+    return call_op(problem)
+
+
+def by_node(problem: Problem) -> Any:
+    """Solve a problem on plain tensors that need gradients."""
     if type(problem) not in DERIVATIVES or settings.current.get().explains:
         return _execute(problem)
     return _differentiate(problem, _execute)

@@ -16,7 +16,7 @@ from keyfold.ops.arguments import replace_axis
 
 def run(problem: Problem, *data: Tensor | None) -> Any:
     # The indices count as data here: one saved under a transform stays wrapped after the transform ends.
-    return solve(tensors, problem, *data, *[held_array(index) for index in indices_of(problem)])
+    return solve(tensors, problem, *data, *map(held_array, indices_of(problem)))
 
 
 def checked(values: Tensor, size: int) -> Index:
@@ -115,6 +115,8 @@ def widen(array: Tensor) -> Tensor:
 
 def fit(gradient: Tensor, dtype: torch.dtype) -> Tensor:
     """A gradient in the type of its input. A real input takes the real part."""
+    if gradient.dtype is dtype:
+        return gradient
     return (gradient.real if gradient.is_complex() and not dtype.is_complex else gradient).to(dtype)
 
 

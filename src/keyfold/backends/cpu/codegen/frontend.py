@@ -28,6 +28,9 @@ class Lowered(NamedTuple):
     modules: dict[Any, None]  # its own IR and that of all that it calls, as an ordered set
 
 
+_registered: list[Any] = []
+
+
 def register(function: Any, signature_for: Callable[..., Any], emit: Callable[..., Any]) -> None:
     """Let kernels call `function`. Every integer is an int64."""
 
@@ -40,13 +43,14 @@ def register(function: Any, signature_for: Callable[..., Any], emit: Callable[..
             )
             return signature_for(*plain)
 
+    _registered.append(function)
     infer_global(function, types.Function(Typing))
     lower_builtin(function, types.VarArg(types.Any))(emit)
 
 
 @functools.cache
 def lower(function: Callable[..., Any], parameters: tuple[Any, ...], result: Any = None) -> Lowered:
-    typing, target = _contexts()
+    typing, target = _contexts(len(_registered))
     code = _specialised(function, parameters)
     names, result, calls, _ = typed_passes.type_inference_stage(typing, target, code, parameters, result)
     descriptor = funcdesc.PythonFunctionDescriptor.from_specialized_function(
@@ -70,7 +74,7 @@ def _call(context: Any, builder: Any, descriptor: Any, arguments: Any) -> Any:
 
 def as_c_function(kernel: Lowered, name: str) -> Any:
     """One module, which exports only `name`."""
-    descriptor, (_, target) = kernel.descriptor, _contexts()
+    descriptor, (_, target) = kernel.descriptor, _contexts(len(_registered))
     entry = target.create_module(name)
     result, *parameters = map(target.get_value_type, (descriptor.restype, *descriptor.argtypes))
     function = llvm.Function(entry, llvm.FunctionType(result, parameters), name)
@@ -107,7 +111,8 @@ class _Library:
 
 
 @functools.cache
-def _contexts() -> tuple[Any, Any]:
+def _contexts(registered: int) -> tuple[Any, Any]:
+    """Anew once more functions have been registered."""
     cpu_target.target_context.refresh()
     # Numba tries each of its array rules for every operator, each time.
     typing = copy.copy(cpu_target.typing_context)

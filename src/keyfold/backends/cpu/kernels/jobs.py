@@ -164,7 +164,7 @@ class Split:
     tile_width: int = 1
     batches: int = 1  # that one task takes
     rows_ahead: int = 0  # of a tile, to prefetch
-    # For single numbers. They follow from lengths, so as variants they would compile as an input grows.
+    # These follow from lengths, so as variants they would compile as an input grows.
     replicates: int = 0  # every key has SPARE_ROWS slots, which its terms take in turn
     looks_ahead: int = 0  # slots are prefetched
     revisits: int = 0  # the outputs of one row after another are prefetched, all of them

@@ -1,7 +1,8 @@
 """The kernels that reduce nothing by key: copies, rows by index, and dot products of pairs of rows."""
 
+from keyfold.backends.cpu.codegen.jit import inline
 from keyfold.backends.cpu.codegen.memory import Span, converted, store
-from keyfold.backends.cpu.codegen.primitives import call, prefetch, words_at
+from keyfold.backends.cpu.codegen.primitives import call, prefetch, rarely, words_at
 from keyfold.backends.cpu.codegen.vector import Vector
 from keyfold.backends.cpu.kernels.index import LINE, read_keys, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, Job
@@ -35,24 +36,40 @@ def take_rows(job: Job, task: int, worker: int) -> int:
         cursor.first, cursor.rows = first, rows
         if read_keys(job, cursor) == BAD:
             return 0
-        if not variant.wide and variant.src_bytes <= LINE:  # the lines of a whole block fit the first cache
-            for i in range(rows):
+        if not variant.wide and variant.src_bytes <= LINE and job.split.looks_ahead:
+            for i in range(rows):  # the lines of a whole block fit the first cache
                 prefetch(corner + keys[i] * job.src.entry)
                 if variant.src_bytes > 8:  # rows seldom start on a line
                     prefetch(corner + keys[i] * job.src.entry + variant.src_bytes - 1)
         for i in range(rows):
-            for c in range(0, columns if variant.wide else 1, variant.lanes):
+            if not variant.wide:
+                if variant.src_bytes > LINE and job.split.looks_ahead:
+                    _prefetch_row(job, corner + keys[min(i + AHEAD, rows - 1)] * job.src.entry)
+                _take(job, batch, first + i, keys[i], left)
+                continue
+            for c in range(0, columns, variant.lanes):
+                if not variant.elementwise and job.split.looks_ahead:
+                    _prefetch_row(
+                        job, corner + keys[min(i + AHEAD, rows - 1)] * job.src.entry + c * job.src.column
+                    )
                 key = keys[i * columns + c] if variant.elementwise else keys[i]
-                if (variant.wide and not variant.elementwise) or variant.src_bytes > LINE:
-                    later = corner + keys[min(i + AHEAD, rows - 1)] * job.src.entry + c * job.src.column
-                    for offset in range(0, variant.src_bytes + 1, LINE):
-                        prefetch(later + offset)
-                column = min(left + c, job.width - variant.lanes)  # the last vector overlaps the one before
-                if key < 0:
-                    _write_zeros(job, batch, first + i, column, variant.lanes)
-                else:
-                    _copy(job, batch, first + i, key, column, variant.lanes)
+                # The last vector overlaps the one before.
+                _take(job, batch, first + i, key, min(left + c, job.width - variant.lanes))
     return 0
+
+
+@inline
+def _take(job: Job, batch: int, entry: int, key: int, column: int) -> None:
+    if rarely(key < 0):
+        _write_zeros(job, batch, entry, column, job.variant.lanes)
+    else:
+        _copy(job, batch, entry, key, column, job.variant.lanes)
+
+
+@inline
+def _prefetch_row(job: Job, address: int) -> None:
+    for offset in range(0, job.variant.src_bytes + 1, LINE):
+        prefetch(address + offset)
 
 
 def dot_rows(job: Job, task: int, worker: int) -> int:

@@ -57,6 +57,7 @@ def _take(call: Run, plan: Plan, readers: list[Reader], start: int, to: int) -> 
         return
     tiles, elementwise = ceil_div(spec.width, schedule.tile_width), spec.is_elementwise
     split = sliced(spec.entries, schedule.slices, tiles=tiles, tile_width=schedule.tile_width)
+    split.looks_ahead = schedule.looks_ahead
     job = Job(
         entries=spec.entries,
         width=spec.width,
