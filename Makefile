@@ -17,7 +17,7 @@ lint: $(VENV)/.test-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Every case of ../shared/cases/cann.jsonl, where `make test` runs a subset.
+# Every case in the file that CANN_CASES names, where `make test` runs a subset.
 test-cases: $(VENV)/.test-installed
 	$(BIN)/pytest -n 2 tests/test_cann.py --all-cases
 

@@ -10,7 +10,7 @@ ASCEND_TESTS := -m pytest -q -p no:cacheprovider --confcutdir=tests/ascend tests
 test-ascend: $(ASCEND_VENV)/.installed
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync $(ASCEND_CHIPS:%=lower-for-%)
 
-# The same for every case of ../shared/cases/cann.jsonl.
+# The same for every case in the file that CANN_CASES names.
 test-ascend-cases:
 	$(MAKE) --no-print-directory test-ascend ARGS="--all-cases -k outside"
 

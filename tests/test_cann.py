@@ -1,6 +1,7 @@
 """The parameters of CANN's own test tables, which lie outside the project. `--all-cases` runs every one."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,13 @@ import pytest
 import keyfold as kf
 import reference
 
-CASES = Path(__file__).parents[2] / "shared" / "cases" / "cann.jsonl"
+CASES = Path(os.environ.get("CANN_CASES", ""))
 SMALL = 5000  # elements: what the interpreter can afford
 SLAB = 2**22  # terms that the reference reduces at once
 
 
 def pytest_generate_tests(metafunc):
-    if not CASES.exists():
+    if not CASES.is_file():
         metafunc.parametrize("case", [pytest.param(None, marks=pytest.mark.skip(reason="no outside cases"))])
         return
     cases = [json.loads(line) | {"seed": seed} for seed, line in enumerate(CASES.read_text().splitlines())]

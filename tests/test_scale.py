@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import keyfold as kf
+from keyfold.prepared.calls import forget
 from support import NUMPY, array, draw, draw_index
 
 HUGE = 2**31 + 2**20
@@ -22,9 +23,10 @@ def _lazy_zeros(place, count, dtype):
 
 
 def _peak_bytes(call):
-    """What NumPy, Numba and PyTorch allocate on the host in a call that is compiled and recorded."""
-    for _ in range(3):
-        call()
+    """What NumPy, Numba and PyTorch allocate on the host in a first call whose kernels are compiled."""
+    forget()
+    call()
+    forget()
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profile:

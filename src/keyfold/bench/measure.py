@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import statistics
 import time
 import warnings
@@ -66,10 +67,9 @@ class _Copies:
         inputs.copy = 0
         self._drawn = [workload.draw(inputs)]
         self.moved_bytes = workload.moved_bytes(self.first("numpy"))
-        if rotate and self.moved_bytes:
-            wanted = -(-2 * self._machine.cache_bytes * inputs.settings.scale // self.moved_bytes)
-            for inputs.copy in range(1, min(int(wanted), _MAX_COPIES)):
-                self._drawn.append(workload.draw(inputs))
+        wanted = -(-2 * self._machine.cache_bytes * inputs.settings.scale // (self.moved_bytes or math.inf))
+        for inputs.copy in range(1, min(max(int(wanted), workload.copies), _MAX_COPIES) if rotate else 1):
+            self._drawn.append(workload.draw(inputs))
 
     def __len__(self) -> int:
         return len(self._drawn)

@@ -12,7 +12,10 @@ from keyfold.bench.results import Result
 from keyfold.bench.settings import Settings
 from keyfold.bench.sweep import power, sweep
 from keyfold.bench.workload import is_installed
-from keyfold.bench.workloads import row_peers  # noqa: F401  (it enters the peers of Rows)
+from keyfold.bench.workloads import (
+    everyday,
+    row_peers,  # noqa: F401  (it enters the peers of Rows)
+)
 from keyfold.bench.workloads.chunked import Chunked
 from keyfold.bench.workloads.counts import Counts, SmallCounts
 from keyfold.bench.workloads.elements import Elements, SparseUpdate
@@ -131,6 +134,13 @@ def _small_calls(s: Settings) -> Cases:
     yield "1 row (all overhead)", replace(rows, entries=1, size=1)
 
 
+def _everyday(s: Settings) -> Cases:
+    for library in ("numpy", "torch") if s.on_host else ("torch",):
+        for name, digits in itertools.product(everyday.CALLS[library], range(2, 7)):
+            entries = s.moved(10**digits) if digits < 5 else s.scaled(10**digits)
+            yield f"{library} {name}, 10^{digits}", everyday.Everyday(library, name, entries)
+
+
 def _messages(graph: Messages) -> Cases:
     for route in ("index", "Groups", "segments"):
         yield f"messages, {route}, forward", replace(graph, route=route)
@@ -225,11 +235,13 @@ FAMILIES = (
     Family("Elements", _elements, headline=True),
     Family("Sparse update", _sparse_update, quick=True),
     Family("Small calls", _small_calls, quick=True),
+    Family("Everyday", _everyday),
     Family("Fused", _fused),
     Family("Programs", _programs),
     Family("torch_scatter", _stand_in),
     Family("Dask", _dask),
     Family("Start-up", _start_up, resources.start_up),
+    Family("First calls", lambda s: iter([("twenty", None)] * s.on_host), resources.first_calls),
     Family("Growth", _growth, resources.growth),
     Family("Memory", _memory, resources.extra_memory),
     Family("Sweep", sweep, default=False),

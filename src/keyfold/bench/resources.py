@@ -19,6 +19,7 @@ from keyfold.bench.machine import Machine
 from keyfold.bench.measure import QUICK, Setup, bound_keyfold, compare
 from keyfold.bench.results import Figure, Result
 from keyfold.bench.settings import Settings
+from keyfold.prepared.calls import forget
 
 _WARM_STARTS = 3
 _GROWTH = 10
@@ -43,6 +44,46 @@ eval(call, {"kf": kf, **arrays})
 wait()
 print(json.dumps([imported - start, time.perf_counter() - imported]))
 """
+
+_FIRST_CALLS = """
+import time, numpy as np
+rng = np.random.default_rng(0)
+i, many, x = rng.integers(0, 100, 1000), rng.integers(0, 1000, 10**6), rng.random(1000)
+rows, points, table = rng.random((1000, 32), "f4"), rng.random((1000, 3), "f4"), np.zeros((100, 32), "f4")
+start = time.perf_counter()
+{}
+print(time.perf_counter() - start)
+"""
+_TRIVIAL = "import numba; numba.njit(lambda x: x + 1)(1)"
+_TWENTY = """import keyfold as kf
+kf.bincount(i), kf.bincount(i, x), kf.bincount(many), kf.bincount(i.astype("u1"), length=256)
+kf.aggregate(x, i), kf.aggregate(x[:100], i[:100]), kf.aggregate(many / 2, many)
+kf.aggregate(x, i, "mean"), kf.aggregate(x, i, "amax"), kf.aggregate(points, i)
+kf.aggregate(rows, i), kf.aggregate(rows, i, "mean"), kf.aggregate(rows, kf.group(i), "amax")
+kf.aggregate(rows, i, gather=i, weights=x.astype("f4")), kf.index_add_(table, 0, i, rows), kf.take(rows, i)
+kf.at(np.zeros(100), i, x), kf.at(np.zeros((100, 100)), (i, i), 1.0), kf.softmax(x, i)
+kf.scatter_add(np.zeros((10, 100)), 1, i.reshape(10, 100), x.reshape(10, 100))"""
+
+
+def first_calls(_: None, setup: Setup) -> Result:
+    """Twenty different calls with an empty cache, beside what Numba takes for any function at all."""
+
+    def seconds(program: str) -> float:
+        with tempfile.TemporaryDirectory() as cache:
+            environment = os.environ | {
+                "NUMBA_CACHE_DIR": cache,
+                "OMP_NUM_THREADS": str(setup.machine.threads),
+            }
+            command = [sys.executable, "-c", _FIRST_CALLS.format(program)]
+            return float(subprocess.check_output(command, env=environment))
+
+    ours, trivial = seconds(_TWENTY), min(seconds(_TRIVIAL) for _ in range(_WARM_STARTS))
+    return Result(
+        figures=[
+            Figure("with the import", ours, "s"),
+            Figure("over one trivial function", ours / trivial, "x"),
+        ]
+    )
 
 
 def start_up(call: str, setup: Setup) -> Result:
@@ -111,8 +152,8 @@ def _peak_bytes(workload: Any, settings: Settings, threads: int) -> int:
         result = call()
         peak = memory.max_memory_allocated() - before
     else:
-        for _ in range(2):  # loads the compiler and records the call, whose memory is not the call's
-            call()
+        call()  # loads the compiler, whose memory is not the call's
+        forget()  # a prepared call would hide its tables in memory that is kept
         tracemalloc.start()
         result = call()
         peak = tracemalloc.get_traced_memory()[1]

@@ -29,6 +29,7 @@ class Workload(ABC):
     libraries: ClassVar[tuple[str, ...]] = ("numpy", "torch")  # through which keyfold is called
     needs: ClassVar[tuple[str, ...]] = ()
     reports_host_time: ClassVar[bool] = False
+    copies: ClassVar[int] = 1  # of the inputs, at least
 
     @abstractmethod
     def draw(self, inputs: Inputs) -> dict[str, Any]:

@@ -15,9 +15,10 @@ import numpy as np
 from keyfold.arrays import is_array
 from keyfold.prepared.symbols import LIMIT, Op, Symbol, Unrecordable, known, present
 
-# A replay works in a frame: registers, of which these come first, and an arena for jobs and small tables.
+# A replay works in a frame: registers, of which these come first, and an arena for jobs and tables.
 ZERO, RESUME, ARENA = range(3)
-REGISTERS, ARENA_BYTES = 4096, 1 << 19
+# The arena is kept, because faulting in new pages can take longer than the call.
+REGISTERS, ARENA_BYTES = 4096, 16 << 20
 _MOST_STEPS = 64
 
 Instruction = tuple[int, ...]  # the op, a register and a constant for each operand, and the result's register

@@ -6,6 +6,7 @@ lifetimes and no wrappers, and a helper needs no machine code of its own.
 
 import copy
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,11 +16,13 @@ from numba import types
 from numba.core import callconv, funcdesc, ir, typed_passes
 from numba.core.analysis import dead_branch_prune
 from numba.core.compiler import Flags, run_frontend
-from numba.core.imputils import lower_builtin
+from numba.core.imputils import builtin_registry, lower_builtin
 from numba.core.ir_utils import build_definitions, get_definition, guard
 from numba.core.lowering import Lower
 from numba.core.registry import cpu_target
 from numba.core.targetconfig import ConfigStack
+from numba.core.typing import templates
+from numba.core.typing.context import BaseContext
 from numba.core.typing.templates import AbstractTemplate, infer_global
 
 
@@ -107,19 +110,24 @@ class _Library:
         self.modules[binding.parse_assembly(str(module))] = None
 
     def add_linking_library(self, library: Any) -> None:
-        assert library.name == "nrt", f"a kernel calls Numba's {library.name}"
+        raise NotImplementedError(f"a kernel calls Numba's {library.name}")
 
 
 @functools.cache
 def _contexts(registered: int) -> tuple[Any, Any]:
     """Anew once more functions have been registered."""
-    cpu_target.target_context.refresh()
-    # Numba tries each of its array rules for every operator, each time.
-    typing = copy.copy(cpu_target.typing_context)
-    resolve = functools.cache(lambda *call: cpu_target.typing_context.resolve_function_type(*call, {}))
+    for name in ("builtins", "iterators", "numbers", "rangeobj", "tupleobj"):  # of Numba's many registries
+        importlib.import_module(f"numba.cpython.{name}")
+    importlib.import_module("numba.core.typing.builtins")
+    typing = BaseContext()
+    typing.install_registry(templates.builtin_registry)
+    resolve = functools.cache(functools.partial(typing.resolve_function_type, kws={}))
     typing.resolve_function_type = lambda function, given, keywords: resolve(function, tuple(given))
+    cpu_target.target_context.install_registry(builtin_registry)
     options = {"enable_nrt": False, "error_model": callconv.NumpyErrorModel(cpu_target.target_context)}
-    return typing, cpu_target.target_context.subtarget(typing_context=typing, **options)
+    target = cpu_target.target_context.subtarget(typing_context=typing, **options)
+    target.post_lowering = lambda module, library: None  # it would link the allocator
+    return typing, target
 
 
 def _selection(relation: str) -> Callable[..., Any]:
