@@ -252,3 +252,8 @@ def test_no_other_library_is_imported():
         "assert not {'pandas', 'polars', 'pyarrow', 'xarray', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_masked_option_is_refused():
+    with pytest.raises(TypeError, match="masked"):
+        kf.aggregate([1.0], [1], fill=np.ma.array(5.0, mask=True))

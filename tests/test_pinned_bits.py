@@ -85,7 +85,7 @@ ON_CPU = {
     "few columns": ("slices", _elements((1 << 18, 4), 0, 100, "float64"), "8e49dd84ddb2"),
     "weighted counts": ("slices", _counts(1 << 20, 3000), "7c08276c4a9b"),
     "few scalars an output": ("direct", _rows(4000, (), 3000, "float64"), "aff468563290"),
-    "a short float32 sum": ("direct", _rows(96, (), 50, "float32"), "4e2c97c6e8aa"),
+    "a short float32 sum": ("direct", _rows(96, (), 50, "float32"), "596eb1e78c68"),
     "sparse scalars": ("hash", _rows(4000, (), 100_000, "float32", hot=0.3), "7cd3aa8a77db"),
     "sparse rows": ("hash", _rows(4000, (4,), 100_000, "float64", "mean", hot=0.3), "5579c2aa221e"),
     "wide rows": ("runs", _rows(4000, (40,), 100, "float32"), "15f530e33366"),
@@ -95,10 +95,10 @@ ON_CPU = {
     "weighted groups": (
         "runs",
         _rows(4000, (16,), 100, "float32", form="group", weighted=True),
-        "75ff9530c946",
+        "240b1b2e6382",
     ),
-    "narrow groups": ("runs", _rows(400_000, (4,), 9000, "float32", form="group"), "4a53b4c9dac8"),
-    "segments": ("runs", _rows(4000, (2,), 50, "complex64", form="segments"), "e8d80b72e47c"),
+    "narrow groups": ("runs", _rows(400_000, (4,), 9000, "float32", form="group"), "33b7682d37de"),
+    "segments": ("runs", _rows(4000, (2,), 50, "complex64", form="segments"), "988c877a8172"),
     "a product of runs": ("runs", _rows(4000, (12,), 10, "float64", "prod"), "4cd1eb8693e8"),
 }
 IN_INTERPRETER = {

@@ -1,15 +1,20 @@
 """A prepared call gives the ordinary call's bits and errors, whatever has changed since it was recorded."""
 
 import contextlib
+import gc
 import operator
 import threading
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import keyfold as kf
 import reference
@@ -206,6 +211,60 @@ def test_pytorchs_modes_are_part_of_the_signature():
     shrunk.untyped_storage().resize_(4)
     with pytest.raises(ValueError, match="freed or shrunk"):
         total(shrunk)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_tracers_see_a_call_that_was_recorded(pre_dispatch):
+    index, src = torch.tensor([1, 1]), torch.ones(2)
+
+    def program(src):
+        return kf.index_add_(kf.aggregate(src, index, size=2), 0, index, src)
+
+    _recorded(lambda: program(src))
+    assert make_fx(program, pre_dispatch=pre_dispatch)(src)(2 * src).tolist() == [0, 8]
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert program(src).shape == (2,)
+    with pytest.raises(NotImplementedError), pytest.warns(DeprecationWarning):
+        torch.jit.trace(program, src)
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda x, index: kf.aggregate(x, index, size=2),
+        lambda x, index: kf.bincount(index, x, out=torch.zeros(2)).relu(),
+    ],
+)
+def test_a_checkpoint_sees_each_call_once(last):
+    for _ in range(4):
+        leaf = torch.ones(2, requires_grad=True)
+        checkpoint(lambda x: last(x * 2, torch.tensor([1, 1])), leaf, use_reentrant=False).sum().backward()
+        assert leaf.grad.tolist() == [2, 2]
+
+
+def test_a_recording_keeps_no_array_alive():
+    gc.disable()
+    try:
+        for _ in range(4):
+            index, out = np.zeros(5, int), np.zeros(3, int)
+            made = kf.aggregate(index, index), kf.bincount(index, out=out)
+            alive = [weakref.ref(each) for each in (index, *made)]
+            del index, out, made
+            assert not any(each() is not None for each in alive)
+    finally:
+        gc.enable()
+
+
+def test_the_problems_of_a_call_that_cannot_be_recorded_are():
+    src, index = np.ones(3), np.zeros(3, int)
+    _recorded(lambda: kf.softmax(src, index))
+
+
+def test_a_numpy_integer_means_the_same_on_every_call():
+    target, index, src = np.zeros(1, complex), np.zeros(1, int), np.full(1, np.inf, complex)
+    for _ in range(3):
+        assert kf.index_add(target, 0, index, src, alpha=np.int64(1))[0] == np.inf
 
 
 def test_each_write_bumps_the_version():

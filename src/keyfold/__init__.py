@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from keyfold.backends.cpu.runtime.threads import get_num_threads, set_num_threads
 from keyfold.groups import Groups
+from keyfold.ops.accumulator import Accumulator
 from keyfold.ops.aggregate import aggregate, take
 from keyfold.ops.at import at
 from keyfold.ops.bincount import bincount
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "Accumulator",
     "Explanation",
     "Groups",
     "accelerate",
@@ -61,12 +63,13 @@ __all__ = [
 ]
 
 
-def accelerate() -> "Acceleration":
+def accelerate(*, exact: bool = False) -> "Acceleration":
     """Route PyTorch's own scatter operators to keyfold, from now on and in every thread.
 
     Used as a context manager, it restores them on exit. The result says which calls were taken, and which
-    were handed back to PyTorch and why.
+    were handed back to PyTorch and why. With `exact`, every sum and mean that keyfold computes meanwhile is
+    correctly rounded.
     """
     from keyfold.torch.acceleration import Acceleration
 
-    return Acceleration()
+    return Acceleration(bool(exact))

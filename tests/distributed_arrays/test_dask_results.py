@@ -1,5 +1,9 @@
 """Dask arrays give what the reference gives for the whole array."""
 
+import os
+import subprocess
+import sys
+
 import dask
 import dask.array as da
 import numpy as np
@@ -182,3 +186,15 @@ def test_chunks_of_one_term_give_what_numpy_does(values, dtype, reduce, options,
     result = kf.aggregate(lazy(src, 1), index, reduce, size=2, **options).compute()
     np.testing.assert_array_equal(result, kf.aggregate(src, index, reduce, size=2, **options), strict=True)
     np.testing.assert_allclose(result[0], right, rtol=1e-12)
+
+
+def test_a_part_of_the_result(rng):
+    src, index = draw(rng, (ENTRIES, 4)), draw_index(rng, ENTRIES, SIZE)
+    whole = kf.aggregate(lazy(src), index, "mean", size=SIZE)
+    np.testing.assert_array_equal(whole[1:3, 1:].compute(), whole.compute()[1:3, 1:])
+
+
+def test_all_of_this_with_query_planning():
+    """Dask reads the mode when it is imported."""
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not query_planning"]
+    subprocess.run(command, check=True, env=os.environ | {"DASK_ARRAY__QUERY_PLANNING": "True"})

@@ -49,4 +49,5 @@ def test_run_hands_every_argument_to_the_script(monkeypatch):
     calls = []
     monkeypatch.setattr("keyfold.cli.run.run_script", lambda *args: calls.append(args))
     assert main(["run", "train.py", "--help", "-x", "1"]) == 0
-    assert calls == [("train.py", ["--help", "-x", "1"])]
+    assert main(["run", "--exact", "train.py", "--exact"]) == 0
+    assert calls == [("train.py", ["--help", "-x", "1"], False), ("train.py", ["--exact"], True)]

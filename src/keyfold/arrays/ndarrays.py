@@ -87,6 +87,7 @@ def full(like: Any, shape: tuple[int, ...], value: complex, dtype: DType) -> nda
     return np.full(shape, value, native(dtype))
 
 
+@np.errstate(over="ignore")
 def scalar(like: Any, value: complex, dtype: DType) -> ndarray:
     return full(like, (), value, dtype)
 
@@ -112,6 +113,10 @@ def repeat_positions(counts: ndarray, total: int) -> ndarray:
 
 def cast(array: ndarray, dtype: DType) -> ndarray:
     return array.astype(native(dtype), copy=False)
+
+
+def reinterpret(array: ndarray, dtype: DType) -> ndarray:
+    return array.view(native(dtype))
 
 
 def copy(array: ndarray) -> ndarray:

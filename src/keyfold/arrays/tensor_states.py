@@ -11,6 +11,10 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+_is_included, _PRE_DISPATCH = (
+    torch._C._dispatch_tls_is_dispatch_key_included,
+    torch._C.DispatchKey.PreDispatch,
+)
 # The tensor subclasses of these packages override `__torch_function__` only to pass labels on.
 _LABELLING_PACKAGES = ("torch", "torchvision", "monai", "fastai")
 
@@ -65,6 +69,7 @@ def is_traced(arrays: Sequence[Any], gradients: bool = True) -> bool:
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
+        or _is_included(_PRE_DISPATCH)
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
     ):
@@ -142,7 +147,7 @@ _guards: dict[Any, Any] = {}
 
 
 def conditions(array: Tensor, name: str, name_of: Callable[[Any], str]) -> list[str]:
-    """Dynamo's own guard, which also covers every transform and mode that the dispatcher knows of."""
+    """Dynamo's own guard, which also covers the transforms of `torch.func`."""
     if array.layout is not torch.strided or array.is_nested or is_traced([array], gradients=False):
         return []
     if type(array).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -166,9 +171,17 @@ def conditions(array: Tensor, name: str, name_of: Callable[[Any], str]) -> list[
         guard = guards.TensorGuards(array, dynamic_dims_sizes=free, dynamic_dims_strides=free)
         _guards.setdefault(key, guard.check)
     modes = [f"{name_of(torch.is_grad_enabled)}() is {torch.is_grad_enabled()}"] * array.requires_grad
+    if array.requires_grad and torch.is_grad_enabled():
+        # A recording or a replay may be given up after the node is made, which a checkpoint would count.
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks
+        if hooks(True) is not None:
+            return []
+        modes.append(f"{name_of(hooks)}(True) is None")
     return [f"{name_of(_guards[key])}({name})", *modes]
 
 
 def state_conditions(name_of: Callable[[Any], str]) -> list[str]:
     threads = f"{name_of(torch.get_num_threads)}() == {torch.get_num_threads()}"
-    return [f"{name_of(forward_ad)}._current_level < 0", threads]
+    has_no_mode = f"not {name_of(torch._C._len_torch_dispatch_stack)}()"
+    has_no_mode += f" and not {name_of(_is_included)}({name_of(_PRE_DISPATCH)})"
+    return [f"{name_of(forward_ad)}._current_level < 0", has_no_mode, threads]

@@ -167,6 +167,10 @@ def cast(array: Tensor, dtype: DType) -> Tensor:
     return array.to(NATIVE[dtype])
 
 
+def reinterpret(array: Tensor, dtype: DType) -> Tensor:
+    return array.view(NATIVE[dtype])
+
+
 def copy(array: Tensor) -> Tensor:
     return array.clone(memory_format=torch.contiguous_format)
 

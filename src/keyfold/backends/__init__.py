@@ -19,6 +19,8 @@ class Plan(Protocol):
 
 class Backend(Protocol):
     NAME: str
+    PROVES_SUMS: bool  # see `Spec.exact`
+    KEEPS_EXPONENTS: bool  # a floating product with `return_arg` gives a mantissa and a power of two
 
     def plan(self, spec: Spec) -> Any:
         """A `Plan`. It reads no array and compiles nothing. Any length may be 0."""

@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.set_defaults(action=explain.run)
 
     command = commands.add_parser("run", help="run a Python script with PyTorch's scatters routed to keyfold")
+    command.add_argument("--exact", action="store_true", help="round every sum and mean correctly")
     command.add_argument("script", metavar="SCRIPT")
     command.add_argument("args", nargs=argparse.REMAINDER, metavar="ARGS")
     command.set_defaults(action=_run_script)
@@ -34,4 +35,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run_script(args: argparse.Namespace) -> None:
     from keyfold.cli.run import run_script
 
-    run_script(args.script, args.args)
+    run_script(args.script, args.args, args.exact)

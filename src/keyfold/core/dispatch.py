@@ -9,8 +9,8 @@ from keyfold import backends
 from keyfold.arrays import Array, Library, is_array, library, unbroadcast
 from keyfold.arrays.layout import byte_range, overlaps_itself
 from keyfold.backends import Backend
-from keyfold.core import lowering, settings
-from keyfold.core.dtypes import INT64
+from keyfold.core import exact, lowering, settings
+from keyfold.core.dtypes import INT64, DType
 from keyfold.core.errors import MAX_SIZE, BadData, diagnose
 from keyfold.core.forks import between_forks
 from keyfold.core.problem import (
@@ -29,6 +29,7 @@ from keyfold.core.problem import (
     indices_of,
     keys_of,
 )
+from keyfold.core.reductions import REDUCTIONS
 from keyfold.core.spec import Buffers
 from keyfold.groups import Groups
 from keyfold.prepared.calls import prepared
@@ -73,8 +74,30 @@ def _filled(backend: Backend, lowered: lowering.Lowered) -> Buffers:
     return lowered[1][0]
 
 
+def _wants_exact(index: Index, result: DType) -> bool:
+    return (index.exact or settings.all_exact) and result.inexact
+
+
+def _proves(backend: Backend, index: Index, result: DType) -> bool:
+    return backend.PROVES_SUMS and _wants_exact(index, result) and result.kind == "f"
+
+
+def _unforced(problem: Problem) -> Any:
+    """For the steps of an exact sum, of which a forced strategy would not suit all."""
+    with settings.changed(strategy=None):
+        return execute(problem)
+
+
 def _scatter(lib: Library, backend: Backend, problem: Scatter) -> Any:
     target = problem.target
+    result = target.dtype if type(target) is Fresh else lib.dtype_of(target)
+    is_exact = REDUCTIONS[problem.reduce].is_linear and _wants_exact(problem.index, result)
+    proves = is_exact and _proves(backend, problem.index, result)
+    if problem.in_place and overlaps_itself(lib.layout(target)):
+        raise ValueError("the target overlaps itself, as an expanded array does; copy it first")
+    if problem.in_place and is_exact and not settings.current.get().explains:
+        lib.step(exact.in_place, _unforced, problem, writes=True)
+        return target
     if problem.in_place:
         lowered = lowering.scatter(lib, _apart_from_target(lib, backend, problem), target, None)
         try:
@@ -90,7 +113,9 @@ def _scatter(lib: Library, backend: Backend, problem: Scatter) -> Any:
         else lib.empty_like(target)
     )
     arg = lib.full(out, out.shape, -1, INT64) if problem.return_arg else None
-    _run(backend, lowering.scatter(lib, problem, out, arg))
+    _run(backend, lowering.scatter(lib, problem, out, arg, proves))
+    if is_exact:
+        return lib.step(exact.mended, _unforced, problem, out, proves)
     return out if arg is None else (out, arg)
 
 
@@ -101,8 +126,6 @@ def _apart_from_target(lib: Library, backend: Backend, problem: Scatter) -> Scat
         low, high = byte_range(lib.layout(array))
         return lib.address(array) + low, lib.address(array) + high
 
-    if overlaps_itself(lib.layout(problem.target)):
-        raise ValueError("the target overlaps itself, as an expanded array does; copy it first")
     gather, (low, high) = problem.gather, span(problem.target)
     inputs = problem.src, problem.weights, problem.index.values, gather and gather.values
     # One comparison each, so that the path does not depend on which array lies lower.
@@ -140,7 +163,14 @@ def _take(lib: Library, backend: Backend, problem: Take) -> Array:
     return out
 
 
-def _histogram(lib: Library, backend: Backend, problem: Histogram) -> Array:
+def _dots(lib: Library, backend: Backend, problem: Dots) -> Array:
+    if _wants_exact(problem.index, problem.dtype):
+        return lib.step(exact.dots, _unforced, problem)
+    return _filled(backend, lowering.dots(lib, problem)).out
+
+
+def in_batches(lib: Library, problem: Histogram) -> tuple[Histogram, list[int]]:
+    """The problem on arrays of the shape `([batch,] entries)`, and the lengths that make up the batch."""
     shape, dims = keys_of(problem.inputs[0]).shape, problem.dims
     kept = [axis for axis in range(len(shape)) if axis not in dims]
     batch = [shape[axis] for axis in kept]
@@ -151,21 +181,30 @@ def _histogram(lib: Library, backend: Backend, problem: Histogram) -> Array:
             replace(problem, inputs=inputs),
             lambda array: (lib.permute(array, (*kept, *dims)) if kept else array).reshape(flat[not kept :]),
         )
+    return problem, batch
+
+
+def _histogram(lib: Library, backend: Backend, problem: Histogram) -> Array:
+    problem, batch = in_batches(lib, problem)
+    is_exact = problem.weights is not None and _wants_exact(problem.inputs[0], problem.dtype)
+    proves = is_exact and _proves(backend, problem.inputs[0], problem.dtype)
     if problem.grows:
-        table = _count_to_extent(lib, backend, problem)
+        table = _count_to_extent(lib, backend, problem, proves)
     else:
-        table = _filled(backend, lowering.histogram(lib, problem)).out
+        table = _filled(backend, lowering.histogram(lib, problem, exact=proves)).out
+    if is_exact:
+        table = lib.step(exact.mended_table, _unforced, problem, table, proves)
     bins = table.shape[-1:] if problem.grows else [index.size for index in problem.inputs]
     return table if table.ndim == len(batch) + len(bins) else table.reshape(*batch, *bins)
 
 
-def _count_to_extent(lib: Library, backend: Backend, problem: Histogram) -> Array:
+def _count_to_extent(lib: Library, backend: Backend, problem: Histogram, proves: bool) -> Array:
     """Where the back end can guess the length, one pass both counts and finds the largest value."""
     (index,), length = problem.inputs, None
 
     def counted(size: int, invalid: str, measures: bool) -> tuple[Array, Any]:
         sized = replace(index, size=greatest(size, index.size), invalid=invalid)
-        lowered = lowering.histogram(lib, replace(problem, inputs=(sized,)), measures)
+        lowered = lowering.histogram(lib, replace(problem, inputs=(sized,)), measures, proves)
         return lowered[1][0].out, _run(backend, lowered)
 
     def sampled(step: int) -> int:
@@ -203,7 +242,7 @@ def _group(lib: Library, backend: Backend, problem: Group) -> Groups:
 _SOLVERS: dict[type, Callable[[Library, Backend, Any], Any]] = {
     Scatter: _scatter,
     Take: _take,
-    Dots: lambda lib, backend, problem: _filled(backend, lowering.dots(lib, problem)).out,
+    Dots: _dots,
     Histogram: _histogram,
     Extent: _extent,
     Ravel: _ravel,

@@ -16,11 +16,12 @@ from keyfold.groups import Groups
 Lowered: TypeAlias = tuple[Spec, list[Buffers]]  # several if an axis is looped over
 
 
-def scatter(lib: Library, problem: Scatter, out: Array, arg: Array) -> Lowered:
+def scatter(lib: Library, problem: Scatter, out: Array, arg: Array, exact: bool = False) -> Lowered:
     index, gather, target, weights = problem.index, problem.gather, problem.target, problem.weights
     groups = index.values if isinstance(index.values, Groups) else None
     fresh, indices = type(target) is Fresh, () if groups else (index.values,)
-    base = None if fresh else target
+    base, fill = (None, target.fill) if fresh else (target, 0)
+    fill = int(fill) if isinstance(fill, int) else fill  # a recording must take it as a constant
     arrays = out, problem.src, held_array(index), base, weights
     axes = merge_axes(problem.dim, *(lib.layout(each) for each in arrays if each is not None))
     order = None if groups is None or groups._order is None else lib.dtype_of(groups._order)
@@ -45,10 +46,11 @@ def scatter(lib: Library, problem: Scatter, out: Array, arg: Array) -> Lowered:
         reduce=reduce,
         include_self=problem.include_self,
         in_place=problem.in_place,
-        fill=lib.bits(target.fill, target.dtype) if fresh else (0, 0),
-        fill_is_identity=fresh and fill_is_identity(reduce, target.fill),
+        fill=lib.bits(fill, target.dtype) if fresh else (0, 0),
+        fill_is_identity=fresh and fill_is_identity(reduce, fill),
         omit_nan=problem.omit_nan and lib.dtype_of(out).inexact,
         return_arg=problem.return_arg,
+        exact=exact,
     )
     buffers = Buffers(lib, indices, out, problem.src, base, weights, arg, rows)
     if groups:
@@ -83,14 +85,16 @@ def dots(lib: Library, problem: Dots) -> Lowered:
     return spec, [Buffers(lib, (keys,), out, problem.left, weights=problem.right, gather=rows)]
 
 
-def histogram(lib: Library, problem: Histogram, measures: bool = False) -> Lowered:
+def histogram(lib: Library, problem: Histogram, measures: bool = False, exact: bool = False) -> Lowered:
     """Its arrays are `([batch,] entries)`, and its result is `([batch,] bins)`."""
     bins, weights = math.prod([index.size for index in problem.inputs]), problem.weights
     keys = tuple(map(keys_of, problem.inputs))
     out = lib.empty(keys[0], (*keys[0].shape[:-1], bins), problem.dtype)
     src = None if weights is None else _rows(weights).operand(lib.layout(weights))
-    options = {"out": dense(problem.dtype, bins), "src": src, "measures": measures, "fill_is_identity": True}
-    return _of_keys("histogram", lib, problem.inputs, keys, **options), [Buffers(lib, keys, out, weights)]
+    options = {"out": dense(problem.dtype, bins), "src": src, "measures": measures, "exact": exact}
+    return _of_keys("histogram", lib, problem.inputs, keys, fill_is_identity=True, **options), [
+        Buffers(lib, keys, out, weights)
+    ]
 
 
 def ravel(lib: Library, indices: Sequence[Index]) -> Lowered:

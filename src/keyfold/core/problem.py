@@ -31,6 +31,7 @@ class Index:
     ignore: int | None = None  # the type of `values` holds it
     wrap: bool = False
     ascends: bool = False  # it is bad data, whatever `invalid` is, if the entries in range do not ascend
+    exact: bool = False  # floating sums by it, in derivatives too, are correctly rounded
 
     @property
     def is_elementwise(self) -> bool:
@@ -72,7 +73,7 @@ class Scatter:
     gather: Index | None = None  # 1-D, and only beside a 1-D index
     weights: Array = None  # of the rank of `src`; each axis has the terms' length or 1
     omit_nan: bool = False  # only for a `Fresh` target; an output left with no term is empty
-    return_arg: bool = False  # only for a `Fresh` target, with amin or amax
+    return_arg: bool = False  # only for a `Fresh` target, with amin or amax; see also `KEEPS_EXPONENTS`
 
 
 @dataclass(slots=True)

@@ -33,11 +33,16 @@ class Reduction:
     needs_floats: bool = False
     is_linear: bool = False  # a sum, perhaps divided afterwards
     is_own_state: bool = False  # more terms can join a finished result
+    has_exponent: bool = False  # a partial result may leave the type's range although the whole does not
 
     @property
     def picks(self) -> bool:
         """Whether a term wins by its value, and so has a position to return."""
         return self.selects and self.compares
+
+    @property
+    def can_be_exact(self) -> bool:
+        return self.is_linear or self.selects
 
     @property
     def wraps(self) -> bool:
@@ -49,7 +54,7 @@ REDUCTIONS = {
     reduction.name: reduction
     for reduction in (
         Reduction("sum", 0, "sum", on_bool="amax", is_linear=True, is_own_state=True),
-        Reduction("prod", 1, "prod", fill=1, on_bool="amin", is_own_state=True),
+        Reduction("prod", 1, "prod", fill=1, on_bool="amin", is_own_state=True, has_exponent=True),
         Reduction("mean", 0, "sum", on_bool="amin", divides=True, is_linear=True),
         Reduction("amin", math.inf, "amin", selects=True, compares=True, is_own_state=True),
         Reduction("amax", -math.inf, "amax", selects=True, compares=True, is_own_state=True),
@@ -93,7 +98,7 @@ def accumulator_type(reduce: str, term: DType) -> DType:
     return COMPLEX128 if term.kind == "c" else FLOAT64
 
 
-def is_exact(reduce: str, term: DType) -> bool:
+def is_associative(reduce: str, term: DType) -> bool:
     """Whether the bits of the result are the same however the terms are bracketed."""
     return REDUCTIONS[reduce].selects or not term.inexact
 

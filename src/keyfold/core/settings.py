@@ -20,6 +20,7 @@ class Settings(NamedTuple):
 
 current = ContextVar("settings", default=Settings())  # noqa: B039
 threads: int | None = None  # once `set_num_threads` has been called
+all_exact = False  # under `accelerate(exact=True)`
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from keyfold.core.reductions import AGGREGATIONS, REDUCTIONS
 from keyfold.ops.arguments import (
     check_choice,
     check_defined,
+    check_exact,
     check_flat,
     flattened,
     is_literal,
@@ -52,16 +53,41 @@ def aggregate(
     nan: str = "propagate",
     dtype: Any = None,
     return_arg: bool = False,
+    exact: bool = False,
     invalid: str = "raise",
 ) -> Any:
     """`out[k] = reduce(weights[j] * src[gather[j]] for j where index[j] == k)`, along `dim`.
 
     `reduce` is "sum", "prod", "mean", "amin", "amax" or "logsumexp". `size` defaults to the largest index
     plus one, and an empty group gives `fill`. `nan="omit"` leaves NaN terms out. `return_arg` (amin, amax)
-    also returns the position of the first winning term, -1 for an empty group.
+    also returns the position of the first winning term, -1 for an empty group. With `exact`, a sum or mean
+    is correctly rounded, and so has the same bits in any order and on any device.
     """
+    options = fill, gather, weights, ignore_index, nan, dtype, return_arg, exact, invalid
+    lib, lazy, problem = describe(src, index, reduce, size, dim, *options)
+    return lib.solve(problem) if lazy else solve(lib, problem, problem.src, problem.weights)
+
+
+def describe(
+    src: Any,
+    index: Any,
+    reduce: str,
+    size: int | None,
+    dim: int = 0,
+    fill: Any = None,
+    gather: Any = None,
+    weights: Any = None,
+    ignore_index: int | None = None,
+    nan: str = "propagate",
+    dtype: Any = None,
+    return_arg: bool = False,
+    exact: bool = False,
+    invalid: str = "raise",
+) -> tuple[Any, bool, Scatter]:
+    """For a call of `aggregate`: its library, whether that is lazy, and the problem."""
     check_choice(reduce, "reduce", AGGREGATIONS)
     check_choice(nan, "nan", ("propagate", "omit"))
+    check_exact(exact, reduce)
     if return_arg and not REDUCTIONS[reduce].picks:
         raise ValueError(f"return_arg needs reduce='amin' or 'amax', got {reduce!r}")
     lib, like = pick_library(src, index, weights, gather)
@@ -77,8 +103,10 @@ def aggregate(
             raise ValueError("gather needs a src with at least one axis")
         sources = read_index(lib, gather, "gather", src, rows, invalid)
         check_flat(sources)
+        sources.exact = bool(exact)
     entries = rows if sources is None else sources.shape[0]
     keys = read_keys(lib, index, src, size, invalid, ignore_index, entries)
+    keys.exact = bool(exact)
     if rows is None:
         src = lib.broadcast(src, keys.shape)
     if weights is not None and not is_literal(weights):
@@ -91,19 +119,26 @@ def aggregate(
     if size is None:
         keys = with_default_size(lib, keys, index)
     target = Fresh(replace_axis(src.shape, dim, keys.size), result, fill)
-    problem = Scatter(
-        target, dim, keys, src, reduce, False, False, sources, weights, nan == "omit", return_arg
+    return (
+        lib,
+        bool(lazy),
+        Scatter(target, dim, keys, src, reduce, False, False, sources, weights, nan == "omit", return_arg),
     )
-    return lazy.solve(problem) if lazy else solve(lib, problem, src, weights)
 
 
 @prepared
 def take(
-    input: Any, index: Any, *, dim: int = 0, ignore_index: int | None = None, invalid: str = "raise"
+    input: Any,
+    index: Any,
+    *,
+    dim: int = 0,
+    ignore_index: int | None = None,
+    exact: bool = False,
+    invalid: str = "raise",
 ) -> Array:
     """The rows of `input` that `index` names along `dim`, and zeros for a dropped entry.
 
-    The axes of `index` take the place of `dim`.
+    The axes of `index` take the place of `dim`. `exact` is for the sums in the gradient.
     """
     lib, like = pick_library(input, index)
     src = lib.adopt(input, "input", like)
@@ -112,6 +147,7 @@ def take(
         raise ValueError("input must have at least one axis")
     dim = read_dim(dim, src.ndim)
     keys = read_index(lib, index, "index", src, src.shape[dim], invalid, ignore_index)
+    keys.exact = bool(exact)
     if keys is index or len(keys.shape) == 1:
         return solve(lib, Take(src, dim, keys), src)
     out = solve(lib, Take(src, dim, flattened(keys)), src)
@@ -182,7 +218,10 @@ def _read_weights(lib: Library, value: Any, src: Array, dim: int, entries: int, 
     )
     if not fits or (given and shape[dim] != entries):
         raise ValueError(f"weights of shape {given} do not match terms of shape {terms} along dim {dim}")
-    return weights if len(given) == len(shape) else weights.reshape(shape)
+    if len(given) == len(shape):
+        return weights
+    before = (None,) * (dim if len(given) == 1 else 0)  # one of Dask's modes has no `reshape`
+    return weights[(*before, *[slice(None)] * len(given), *[None] * (len(shape) - len(given) - len(before)))]
 
 
 def _check_types(lib: Library, reduce: str, result: DType, src: Array, weights: Array) -> None:

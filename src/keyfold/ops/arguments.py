@@ -53,6 +53,11 @@ def check_invalid(invalid: Any) -> None:
     check_choice(invalid, "invalid", ("raise", "skip", "assert"))
 
 
+def check_exact(exact: Any, reduce: str) -> None:
+    if exact and not REDUCTIONS[reduce].can_be_exact:
+        raise ValueError(f"reduce={reduce!r} cannot be exact; only sums and means are correctly rounded")
+
+
 def check_defined(reduce: str, dtype: DType) -> None:
     if dtype.kind == "c" and REDUCTIONS[reduce].compares:
         raise TypeError(f"reduce={reduce!r} is not defined for {dtype}")
@@ -98,7 +103,7 @@ def read_scalar(value: Any, name: str, dtype: DType) -> complex:
     elif not is_scalar(value) and is_array(value) and not value.ndim:
         if getattr(value, "requires_grad", False):
             raise TypeError(f"{name} gets no gradient; detach it, or apply it outside this call")
-        number = value.item()
+        number = library(value).adopt(value, name, value).item()
     if not isinstance(number, int | float | complex):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if dtype.kind == "c":
@@ -219,8 +224,8 @@ def with_default_size(lib: Library, index: Index, given: Any) -> Index:
     """`index`, read from `given`, sized to its largest value unless `given` has a size."""
     if isinstance(given, Groups | Index):
         return index
-    size = solve(lib, Extent(index), index.values)
-    return Index(index.values, size, index.name, index.shape, "skip", index.ignore)  # it is checked now
+    size = solve(lib, Extent(index), index.values)  # which checks it
+    return Index(index.values, size, index.name, index.shape, "skip", index.ignore, exact=index.exact)
 
 
 def check_flat(index: Index) -> None:
@@ -232,7 +237,16 @@ def flattened(index: Index) -> Index:
     if len(index.shape) == 1:
         return index
     values = keys_of(index).reshape(-1)
-    return Index(values, index.size, index.name, index.shape, index.invalid, index.ignore, index.wrap)
+    return Index(
+        values,
+        index.size,
+        index.name,
+        index.shape,
+        index.invalid,
+        index.ignore,
+        index.wrap,
+        exact=index.exact,
+    )
 
 
 def replace_axis(shape: tuple[int, ...], dim: int, length: int) -> tuple[int, ...]:

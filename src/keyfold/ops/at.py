@@ -15,6 +15,7 @@ from keyfold.ops.arguments import (
     check_apart,
     check_choice,
     check_defined,
+    check_exact,
     flattened,
     read_data,
     read_index,
@@ -34,6 +35,7 @@ def at(
     reduce: str = "sum",
     *,
     ignore_index: int | None = None,
+    exact: bool = False,
     invalid: str = "raise",
 ) -> None:
     """Reduce `values` into `array[indices]` in place, once for each time that an index occurs.
@@ -43,6 +45,7 @@ def at(
     indices count from the end, unless they are `ignore_index`.
     """
     check_choice(reduce, "reduce", SCATTER_REDUCTIONS)
+    check_exact(exact, reduce)
     lib, target = read_target(array, "array", True)
     dtype = lib.dtype_of(target)
     check_defined(reduce, dtype)
@@ -60,10 +63,11 @@ def at(
     src = _line_up(lib, src, shape, row, place)
     keys = [flattened(key) for key in keys]
     if len(keys) == 1:
+        keys[0].exact = bool(exact)
         solve(lib, Scatter(view, 0, keys[0], src, reduce, True, True), view, src)
         return
     try:
-        _at_joint(lib, view, keys, src, reduce)
+        _at_joint(lib, view, keys, src, reduce, bool(exact))
     except IndexError:  # its position is one in the broadcast indices
         raise diagnose(Ravel(tuple(given))) from None
 
@@ -148,7 +152,7 @@ def _permuted(lib: Library, array: Array, axes: list[int]) -> Array:
     return array if axes == sorted(axes) else lib.permute(array, tuple(axes))
 
 
-def _at_joint(lib: Library, view: Array, keys: list[Index], src: Array, reduce: str) -> None:
+def _at_joint(lib: Library, view: Array, keys: list[Index], src: Array, reduce: str, exact: bool) -> None:
     count, strides = len(keys), lib.layout(view).strides
     # Outermost first. A compiler can compare symbolic strides, but cannot sort by them.
     outside = [[each for each in strides[:count] if abs(each) > abs(stride)] for stride in strides]
@@ -159,7 +163,7 @@ def _at_joint(lib: Library, view: Array, keys: list[Index], src: Array, reduce: 
     flat_keys = solve(lib, Ravel(tuple(keys)), src)
 
     def reduce_into(rows: Array, slots: Array) -> Array:
-        index = Index(slots, rows.shape[0], "indices", slots.shape, "skip")
+        index = Index(slots, rows.shape[0], "indices", slots.shape, "skip", exact=exact)
         solve(lib, Scatter(rows, 0, index, src, reduce, True, True), rows, src)
         return rows
 

@@ -34,6 +34,7 @@ def bincount(
     ignore_index: int | None = None,
     dtype: Any = None,
     out: Array = None,
+    exact: bool = False,
     invalid: str = "raise",
 ) -> Array:
     """How often each non-negative integer occurs in `input`, or the sum of its `weights`.
@@ -67,6 +68,7 @@ def bincount(
         name, size = f"input[{number}]" if joint else "input", sizes[number] if sizes else None
         inputs.append(read_index(lib, value, name, like, size, invalid, ignore_index, entries, "biu"))
     first = inputs[0]
+    first.exact = bool(exact)
     for other in inputs[1:]:
         if other.shape != first.shape:
             raise ValueError(

@@ -10,6 +10,7 @@ from keyfold.ops.arguments import (
     check_apart,
     check_choice,
     check_defined,
+    check_exact,
     flattened,
     read_dim,
     read_index,
@@ -24,28 +25,42 @@ def scatter(
     input: Any, dim: int, index: Any, src: Any, *, ignore_index: int | None = None, invalid: str = "raise"
 ) -> Array:
     """A copy of `input` with `out[index[i, j], j] = src[i, j]` (for `dim=0`). The last write wins."""
-    return _scatter(input, dim, index, src, "replace", False, ignore_index, invalid, False)
+    return _scatter(input, dim, index, src, "replace", False, ignore_index, False, invalid, False)
 
 
 def scatter_(
     input: Array, dim: int, index: Any, src: Any, *, ignore_index: int | None = None, invalid: str = "raise"
 ) -> Array:
     """`scatter` in place. Returns `input`."""
-    return _scatter(input, dim, index, src, "replace", False, ignore_index, invalid, True)
+    return _scatter(input, dim, index, src, "replace", False, ignore_index, False, invalid, True)
 
 
 def scatter_add(
-    input: Any, dim: int, index: Any, src: Any, *, ignore_index: int | None = None, invalid: str = "raise"
+    input: Any,
+    dim: int,
+    index: Any,
+    src: Any,
+    *,
+    ignore_index: int | None = None,
+    exact: bool = False,
+    invalid: str = "raise",
 ) -> Array:
     """A copy of `input` with `out[index[i, j], j] += src[i, j]` (for `dim=0`)."""
-    return _scatter(input, dim, index, src, "sum", True, ignore_index, invalid, False)
+    return _scatter(input, dim, index, src, "sum", True, ignore_index, exact, invalid, False)
 
 
 def scatter_add_(
-    input: Array, dim: int, index: Any, src: Any, *, ignore_index: int | None = None, invalid: str = "raise"
+    input: Array,
+    dim: int,
+    index: Any,
+    src: Any,
+    *,
+    ignore_index: int | None = None,
+    exact: bool = False,
+    invalid: str = "raise",
 ) -> Array:
     """`scatter_add` in place. Returns `input`."""
-    return _scatter(input, dim, index, src, "sum", True, ignore_index, invalid, True)
+    return _scatter(input, dim, index, src, "sum", True, ignore_index, exact, invalid, True)
 
 
 def scatter_reduce(
@@ -57,6 +72,7 @@ def scatter_reduce(
     *,
     include_self: bool = True,
     ignore_index: int | None = None,
+    exact: bool = False,
     invalid: str = "raise",
 ) -> Array:
     """A copy of `input` with `src[i, j]` reduced into `out[index[i, j], j]` (for `dim=0`).
@@ -65,7 +81,7 @@ def scatter_reduce(
     receives a term ignores its old value.
     """
     check_choice(reduce, "reduce", SCATTER_REDUCTIONS)
-    return _scatter(input, dim, index, src, reduce, include_self, ignore_index, invalid, False)
+    return _scatter(input, dim, index, src, reduce, include_self, ignore_index, exact, invalid, False)
 
 
 def scatter_reduce_(
@@ -77,11 +93,12 @@ def scatter_reduce_(
     *,
     include_self: bool = True,
     ignore_index: int | None = None,
+    exact: bool = False,
     invalid: str = "raise",
 ) -> Array:
     """`scatter_reduce` in place. Returns `input`."""
     check_choice(reduce, "reduce", SCATTER_REDUCTIONS)
-    return _scatter(input, dim, index, src, reduce, include_self, ignore_index, invalid, True)
+    return _scatter(input, dim, index, src, reduce, include_self, ignore_index, exact, invalid, True)
 
 
 @prepared
@@ -93,15 +110,18 @@ def _scatter(
     reduce: str,
     include_self: bool,
     ignore: Any,
+    exact: bool,
     invalid: str,
     in_place: bool,
 ) -> Array:
+    check_exact(exact, reduce)
     lib, whole = read_target(input, "input", in_place, src, index)
     dim = read_dim(dim, whole.ndim)
     check_defined(reduce, lib.dtype_of(whole))
     src = read_source(lib, src, "src", whole)
     target = whole if whole.ndim else whole[None]
     keys = read_index(lib, index, "index", target, target.shape[dim], invalid, ignore)
+    keys.exact = bool(exact)
     if not keys.shape:
         keys = flattened(keys)
     shape = keys.shape or (1,)

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from keyfold.arrays import Array, Library
 from keyfold.core.dispatch import solve
 from keyfold.core.dtypes import COMPLEX64, FLOAT32, DType
@@ -12,6 +14,7 @@ from keyfold.groups import Groups
 from keyfold.ops.arguments import (
     check_choice,
     check_defined,
+    check_exact,
     check_flat,
     flattened,
     read_dim,
@@ -32,10 +35,11 @@ def index_add(
     *,
     alpha: Any = 1,
     ignore_index: int | None = None,
+    exact: bool = False,
     invalid: str = "raise",
 ) -> Array:
     """A copy of `input` with `out[index[j]] += alpha * source[j]`, along `dim`."""
-    return _index_reduce(input, dim, index, source, "sum", True, alpha, ignore_index, invalid, False)
+    return _index_reduce(input, dim, index, source, "sum", True, alpha, ignore_index, exact, invalid, False)
 
 
 def index_add_(
@@ -46,10 +50,11 @@ def index_add_(
     *,
     alpha: Any = 1,
     ignore_index: int | None = None,
+    exact: bool = False,
     invalid: str = "raise",
 ) -> Array:
     """`index_add` in place. Returns `input`."""
-    return _index_reduce(input, dim, index, source, "sum", True, alpha, ignore_index, invalid, True)
+    return _index_reduce(input, dim, index, source, "sum", True, alpha, ignore_index, exact, invalid, True)
 
 
 def index_reduce(
@@ -61,11 +66,14 @@ def index_reduce(
     *,
     include_self: bool = True,
     ignore_index: int | None = None,
+    exact: bool = False,
     invalid: str = "raise",
 ) -> Array:
     """A copy of `input` with `source[j]` reduced into `out[index[j]]`, along `dim`. See `scatter_reduce`."""
     check_choice(reduce, "reduce", SCATTER_REDUCTIONS)
-    return _index_reduce(input, dim, index, source, reduce, include_self, 1, ignore_index, invalid, False)
+    return _index_reduce(
+        input, dim, index, source, reduce, include_self, 1, ignore_index, exact, invalid, False
+    )
 
 
 def index_reduce_(
@@ -77,11 +85,14 @@ def index_reduce_(
     *,
     include_self: bool = True,
     ignore_index: int | None = None,
+    exact: bool = False,
     invalid: str = "raise",
 ) -> Array:
     """`index_reduce` in place. Returns `input`."""
     check_choice(reduce, "reduce", SCATTER_REDUCTIONS)
-    return _index_reduce(input, dim, index, source, reduce, include_self, 1, ignore_index, invalid, True)
+    return _index_reduce(
+        input, dim, index, source, reduce, include_self, 1, ignore_index, exact, invalid, True
+    )
 
 
 def scatter_add_with_sorted(
@@ -91,6 +102,7 @@ def scatter_add_with_sorted(
     pos: Any = None,
     *,
     ignore_index: int | None = None,
+    exact: bool = False,
     invalid: str = "raise",
 ) -> Array:
     """A copy of `input` with `out[sorted_index[j]] += value[pos[j]]`; without `pos`, `value[j]`.
@@ -98,7 +110,7 @@ def scatter_add_with_sorted(
     `sorted_index` has any rank and ascends once flattened, and `pos` has its shape. `value` is
     `(rows,) + input.shape[1:]` or `sorted_index.shape + input.shape[1:]`.
     """
-    return _add_sorted(input, value, sorted_index, pos, ignore_index, invalid, False)
+    return _add_sorted(input, value, sorted_index, pos, ignore_index, exact, invalid, False)
 
 
 def scatter_add_with_sorted_(
@@ -108,10 +120,11 @@ def scatter_add_with_sorted_(
     pos: Any = None,
     *,
     ignore_index: int | None = None,
+    exact: bool = False,
     invalid: str = "raise",
 ) -> Array:
     """`scatter_add_with_sorted` in place. Returns `input`."""
-    return _add_sorted(input, value, sorted_index, pos, ignore_index, invalid, True)
+    return _add_sorted(input, value, sorted_index, pos, ignore_index, exact, invalid, True)
 
 
 @prepared
@@ -124,9 +137,11 @@ def _index_reduce(
     include_self: bool,
     alpha: Any,
     ignore: Any,
+    exact: bool,
     invalid: str,
     in_place: bool,
 ) -> Array:
+    check_exact(exact, reduce)
     lib, whole = read_target(input, "input", in_place, source, index)
     dim = read_dim(dim, whole.ndim)
     dtype = lib.dtype_of(whole)
@@ -135,11 +150,14 @@ def _index_reduce(
     target = whole if whole.ndim else whole[None]
     rows = src.shape[dim] if src.ndim == target.ndim else None
     keys = read_index(lib, index, "index", target, target.shape[dim], invalid, ignore, rows)
+    keys.exact = bool(exact)
     if keys.shape:
         check_flat(keys)
     shape = replace_axis(target.shape, dim, _length(keys))
     src = _fit(lib, src, "source", shape)
-    weights = None if isinstance(alpha, int) and alpha == 1 else _read_alpha(lib, alpha, target, dtype)
+    weights = (
+        None if isinstance(alpha, int | np.integer) and alpha == 1 else _read_alpha(lib, alpha, target, dtype)
+    )
     problem = Scatter(target, dim, flattened(keys), src, reduce, bool(include_self), in_place, None, weights)
     out = solve(lib, problem, target, src, weights)
     return input if in_place else out if whole.ndim else out.reshape(())
@@ -153,7 +171,14 @@ def _read_alpha(lib: Library, alpha: Any, target: Array, dtype: DType) -> Array:
 
 @prepared
 def _add_sorted(
-    input: Any, value: Any, sorted_index: Any, pos: Any, ignore: Any, invalid: str, in_place: bool
+    input: Any,
+    value: Any,
+    sorted_index: Any,
+    pos: Any,
+    ignore: Any,
+    exact: bool,
+    invalid: str,
+    in_place: bool,
 ) -> Array:
     lib, target = read_target(input, "input", in_place, value, sorted_index)
     if not target.ndim:
@@ -162,12 +187,14 @@ def _add_sorted(
     row = tuple(target.shape[1:])
     entries = src.shape[0] if src.ndim and pos is None else None
     keys = read_index(lib, sorted_index, "sorted_index", target, target.shape[0], invalid, ignore, entries)
+    keys.exact = bool(exact)
     if len(keys.shape) != 1 and src.shape == (*keys.shape, *row):
         src = src.reshape(_length(keys), *row)
     gather = None
     if pos is not None:
         rows = src.shape[0] if src.ndim else _length(keys)
         gather = read_index(lib, pos, "pos", target, rows, invalid)
+        gather.exact = keys.exact
         if gather.shape != keys.shape:
             raise ValueError(f"pos has shape {tuple(gather.shape)}, but sorted_index has {tuple(keys.shape)}")
         gather = flattened(gather)

@@ -26,6 +26,17 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 MOST_SIGNATURES = 128  # of one function; each lengthens the search for the others
 MOST_PATHS = 256  # of one signature
 _MOST_NAMES = 1 << 14
+# What bad input or a stand-in can raise. Any other error, as of a signal's handler, is the caller's.
+_REFUSALS = (
+    Unrecordable,
+    BadData,
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 _WRAPPER = """
 def {name}{parameters}:
@@ -75,7 +86,8 @@ class Calls:
                 self._patience *= 2 if len(memory.tapes) > MOST_SIGNATURES else 1
                 self.forget()
             elif self._patience < misses <= self._patience + MOST_PATHS:
-                result = self._record(memory, signature, key)
+                with contextlib.closing(Recording(memory.name_of, memory.scope, stand_in)) as recording:
+                    result = self._record(recording, memory, signature, key)
         finally:
             lock.release()
         if result is not MISS and result is not _HOPELESS:
@@ -87,14 +99,15 @@ class Calls:
             self._index(memory)
         return ordinary
 
-    def _record(self, memory: "_Memory", signature: Signature, key: tuple[str, ...]) -> Any:
+    def _record(
+        self, recording: Recording, memory: "_Memory", signature: Signature, key: tuple[str, ...]
+    ) -> Any:
         """The call's result; or `MISS` if it has yet to be made, or `_HOPELESS`."""
-        recording = Recording(memory.name_of, memory.scope, stand_in)
         token = effects.set(recording)
         try:
             source = recording.source(self._ordinary(*signature.stand_ins(recording)))
             recording.pause()
-        except (Unrecordable, Exception):
+        except _REFUSALS:
             if settings.current.get().insists:
                 raise
             return _HOPELESS

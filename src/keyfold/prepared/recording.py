@@ -70,6 +70,7 @@ class Recording(Effects):
         self.blocks = [Block([], [], [])]
         self.variables: dict[str, Any] = {}
         self.sources: dict[int, tuple[str, Any]] = {}  # the variable behind each stand-in
+        self.libraries: dict[Any, Any] = {}  # the stand-in for each
         self.has_written = False
         self._name_of, self._scope, self._stand_in = name_of, scope, stand_in
         self._known: dict[tuple[Any, ...], Any] = {}
@@ -78,6 +79,10 @@ class Recording(Effects):
         self._arena, start = DIRECT.memory(ARENA_BYTES)
         self._free: Any = Symbol(self, start, None, ARENA)
         self._room: Any = ARENA_BYTES
+
+    def close(self) -> None:
+        """Let go of the call's arrays and the arena, which symbols would keep alive."""
+        vars(self).clear()
 
     def input(self, value: int, source: str) -> Any:
         """The symbol for what the Python expression `source` gives: an int, or else its address."""

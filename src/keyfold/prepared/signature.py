@@ -32,6 +32,7 @@ class Signature:
             raise Unrecordable
         self.conditions += library(self.arrays[0]).state_conditions(name_of)
         self.conditions.append(f"{name_of(settings)}.threads == {settings.threads}")
+        self.conditions.append(f"{name_of(settings)}.all_exact is {settings.all_exact}")
         self.conditions.append(f"current() == {name_of(settings.current.get())}")
 
     def stand_ins(self, recording: Recording) -> list[Any]:

@@ -47,7 +47,8 @@ def _refuse(*_: Any, **__: Any) -> Any:
 class RecordedArray(StandIn):
     def __init__(self, recording: Recording, real: Array, source: str) -> None:
         lib = library(real)
-        self.real, self.ndim, self.library = real, real.ndim, _library_for(recording, lib)
+        self.real, self.ndim = real, real.ndim
+        self.library = recording.libraries.setdefault(lib, RecordedLibrary(recording, lib))
         source = lib.HANDLE.format(source)
         found = recording.evaluate(source)
         handle = recording.input(id(found) if found is real else found, source)
@@ -81,11 +82,6 @@ def _slices_as_tuples(where: Any) -> tuple[Any, ...]:
 
 def _sliced(array: Array, where: tuple[Any, ...]) -> Array:
     return array[tuple([slice(*each) if type(each) is tuple else each for each in where])]
-
-
-@functools.lru_cache(maxsize=2)
-def _library_for(recording: Recording, lib: Any) -> "RecordedLibrary":
-    return RecordedLibrary(recording, lib)
 
 
 class RecordedLibrary:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 
 from keyfold.arrays import tensors
+from keyfold.core import settings
 from keyfold.torch.aten import ROUTES, Uncovered
 
 _DEVICES = ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",)
@@ -29,14 +30,16 @@ class Acceleration:
     PyTorch, by operator and reason. `str()` gives both as a report.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, exact: bool) -> None:
         global _users, _library
+        self.exact = exact
         self.taken: Counter[str] = Counter()
         self.handed_back: Counter[tuple[str, str]] = Counter()
         with _lock:
             if not _users:
                 _library = _install()
             _users += (self,)
+            settings.all_exact |= exact
 
     def close(self) -> None:
         """End this use. PyTorch's own kernels return when no other use remains."""
@@ -44,6 +47,7 @@ class Acceleration:
         with _lock:
             if self in _users:
                 _users = tuple(user for user in _users if user is not self)
+                settings.all_exact = any(user.exact for user in _users)
                 if not _users:
                     _library._destroy()
 

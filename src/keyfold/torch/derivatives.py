@@ -48,7 +48,9 @@ class Saved(list[Tensor]):
         """The index as a derivative reads it: the forward pass has checked it."""
         if index is None:
             return _nothing
-        values, rules = index.values, (index.size, index.name, index.shape, "skip", index.ignore, index.wrap)
+        values = index.values
+        rules: tuple[Any, ...] = (index.size, index.name, index.shape, "skip", index.ignore, index.wrap)
+        rules += False, index.exact
         if type(values) is Groups:
             return lambda saved: Index(values, *rules)
         # A `Groups` may have derived it during an earlier inference.

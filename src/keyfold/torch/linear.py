@@ -80,14 +80,14 @@ def _pull_weights(problem: Scatter, grad: Tensor) -> Tensor:
     dots = _dots(by_head(grad), problem.index, by_head(src.conj()), problem.gather, dtype)
     dots = dots.reshape(dots.shape[0], *[shape[axis] for axis in fibers]).movedim(0, dim)
     if shape[dim] != dots.shape[dim]:  # one weight serves every entry
-        dots = sum_over(dots, dim)
+        dots = sum_over(dots, dim, problem.index.exact)
     return fit(dots, problem.weights.dtype)
 
 
-def sum_over(array: Tensor, dim: int) -> Tensor:
+def sum_over(array: Tensor, dim: int, exact: bool) -> Tensor:
     """The sum along `dim`, kept as an axis. Unlike PyTorch's, its bits do not depend on the thread count."""
     zeros = torch.zeros((), dtype=torch.int32, device=array.device).expand(array.shape[dim])
-    return reduce(array, dim, steps.checked(zeros, 1))
+    return reduce(array, dim, steps.checked(zeros, 1, exact))
 
 
 def _dots(left: Tensor, index: Index, right: Tensor, gather: Index | None, dtype: torch.dtype) -> Tensor:
@@ -154,7 +154,7 @@ def _chosen_rows(problem: Scatter, arg: Any) -> Index:
     if gather is not None:
         rows = take(torch.arange(1, gather.size + 1, device=arg.device), 0, gather)
         arg = take(rows, 0, steps.checked(arg.reshape(-1), rows.shape[0])).view(arg.shape) - 1
-    return steps.checked(arg, problem.src.shape[dim])
+    return steps.checked(arg, problem.src.shape[dim], problem.index.exact)
 
 
 def _last_writers(problem: Scatter) -> Tensor:

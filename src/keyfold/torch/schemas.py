@@ -108,15 +108,14 @@ def _write_rules(index: Index) -> str:
     # A compiled graph must not wait for its device. On the CPU the two modes are the same.
     invalid = "assert" if index.invalid == "raise" and torch.compiler.is_compiling() else index.invalid
     ignore = "" if index.ignore is None else str(operator.index(index.ignore))  # makes a traced int constant
-    return ",".join(
-        [index.name, invalid, ignore, "wrap" if index.wrap else "", "ascends" if index.ascends else ""]
-    )
+    flags = ["wrap" if index.wrap else "", "ascends" if index.ascends else ""] + ["exact"] * index.exact
+    return ",".join([index.name, invalid, ignore, *flags])
 
 
 @functools.lru_cache(maxsize=256)
-def _read_rules(rules: str) -> tuple[str, str, int | None, bool, bool]:
-    name, invalid, ignore, wrap, ascends = rules.split(",")
-    return name, invalid, int(ignore) if ignore else None, bool(wrap), bool(ascends)
+def _read_rules(rules: str) -> tuple[str, str, int | None, bool, bool, bool]:
+    name, invalid, ignore, wrap, ascends, *exact = rules.split(",")
+    return name, invalid, int(ignore) if ignore else None, bool(wrap), bool(ascends), bool(exact)
 
 
 def _index(values: Any, offsets: Any, order: Any, size: int, shape: Sequence[int], rules: str) -> Index:

@@ -19,9 +19,9 @@ def run(problem: Problem, *data: Tensor | None) -> Any:
     return solve(tensors, problem, *data, *map(held_array, indices_of(problem)))
 
 
-def checked(values: Tensor, size: int) -> Index:
+def checked(values: Tensor, size: int, exact: bool = False) -> Index:
     """An index that keyfold made itself, in which -1 drops an entry."""
-    return Index(values, size, "index", values.shape, "skip")
+    return Index(values, size, "index", values.shape, "skip", exact=exact)
 
 
 def take(src: Tensor, dim: int, index: Index | None) -> Tensor:
@@ -51,14 +51,14 @@ def grouped(index: Index) -> Index:
     """A 1-D index sorted once, for the several passes that will use it."""
     if isinstance(index.values, Groups):
         return index
-    return Index(run(Group(index)), index.size, index.name, (index.entries(),), "skip")
+    return Index(run(Group(index)), index.size, index.name, (index.entries(),), "skip", exact=index.exact)
 
 
 def each_entry(index: Index) -> Index:
     """The index that sends entry j of the 1-D `index` to row j."""
     count = index.entries()
     offsets = torch.arange(count + 1, device=held_array(index).device)
-    return Index(Groups.trusted(offsets), count, "entries", (count,), "skip")
+    return Index(Groups.trusted(offsets), count, "entries", (count,), "skip", exact=index.exact)
 
 
 def by_rows(index: Index, dim: int) -> Index:

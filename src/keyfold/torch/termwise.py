@@ -103,7 +103,7 @@ def _pull(problem: Scatter, arg: Any, grad: Tensor, needs: Sequence[bool]) -> tu
         grad_weights = _masked(live, spread, rows.conj())
         for axis, length in enumerate(weights.shape):
             if length != grad_weights.shape[axis]:
-                grad_weights = linear.sum_over(grad_weights, axis)
+                grad_weights = linear.sum_over(grad_weights, axis, problem.index.exact)
     return grad_target, grad_src, grad_weights
 
 

@@ -12,6 +12,7 @@ from keyfold.core.spec import Buffers
 __all__ = ["NAME", "guess_length", "plan", "run"]
 
 NAME = "cpu"
+PROVES_SUMS = KEEPS_EXPONENTS = True
 
 
 def run(plan: Plan, buffers: Sequence[Buffers]) -> Any:

@@ -10,8 +10,8 @@ from keyfold.backends.cpu.kernels.jobs import BLOCK
 from keyfold.backends.cpu.kernels.reducers import reducer_for
 from keyfold.backends.cpu.runtime.threads import thread_count
 from keyfold.core import settings
-from keyfold.core.dtypes import INT64, UINT32
-from keyfold.core.reductions import FLOAT32_TERMS, REDUCTIONS, accumulator_type, is_exact, needs_hits
+from keyfold.core.dtypes import FLOAT32, INT64, UINT32
+from keyfold.core.reductions import REDUCTIONS, accumulator_type, is_associative, needs_hits
 from keyfold.core.spec import Operand, Spec
 from keyfold.prepared.symbols import ceil_div, greatest, least, power_below, power_of_two
 
@@ -171,8 +171,8 @@ def _valid_strategies(spec: Spec) -> set[str]:
         return {"direct"}
     valid = {"table", "slices", "hash"} if not is_sparse(spec) or spec.size < 1 << 16 else {"hash"}
     in_target = facts.is_own_state and not (needs_hits(spec.reduce, spec.include_self) or spec.omit_nan)
-    loses_nothing = spec.out.dtype is accumulator_type(spec.reduce, spec.term) or (
-        spec.out.dtype is spec.term and facts.is_linear and spec.entries < FLOAT32_TERMS
+    loses_nothing = spec.out.dtype is accumulator_type(spec.reduce, spec.term) and not (
+        spec.exact or (facts.has_exponent and spec.term.inexact)
     )
     if spec.entries == 1 or (in_target and loses_nothing):
         valid.add("direct")
@@ -185,14 +185,20 @@ def _source_bytes(spec: Spec) -> int:
     return (spec.src or spec.indices[0].operand).dtype.itemsize
 
 
+def _row_bytes(spec: Spec) -> int:
+    return spec.width * max(_source_bytes(spec), 4)
+
+
+def sums_in_single(spec: Spec) -> bool:
+    """Only for rows that always take the strategy "runs", so that no sum depends on the choice of one."""
+    is_single = REDUCTIONS[spec.reduce].is_linear and spec.term.real is FLOAT32 and not spec.exact
+    return is_single and spec.fibers == 1 and _row_bytes(spec) > tuning.NARROW_ROW_BYTES
+
+
 def _choose(spec: Spec, valid: set[str]) -> tuple[str, str]:
-    if valid == {"direct"} or spec.entries == 1:
+    if valid == {"direct"} or (spec.entries == 1 and not sums_in_single(spec)):
         return "direct", "no output has terms to combine, so each is written as it comes"
-    row_bytes, sparse, narrow = (
-        spec.width * max(_source_bytes(spec), 4),
-        is_sparse(spec),
-        tuning.NARROW_ROW_BYTES,
-    )
+    row_bytes, sparse, narrow = _row_bytes(spec), is_sparse(spec), tuning.NARROW_ROW_BYTES
     if "runs" in valid:
         if is_in_order(spec) and not sparse:
             return "runs", "the entries are in order, so each run is reduced in registers and written once"
@@ -234,7 +240,7 @@ def _plan_table(spec: Spec, threads: int, strategy: str, reason: str) -> Plan:
 
     slices = fixed = 1
     if is_dense := strategy in ("table", "slices"):
-        exact = is_exact(spec.reduce, spec.term)
+        exact = is_associative(spec.reduce, spec.term)
         if reason is _FORCED:
             slices = 3 if strategy == "slices" else 1
         else:
@@ -297,17 +303,17 @@ def _table_slices(spec: Spec, tile: int, independent: int, threads: int | None) 
 
 
 def short_state_bytes(spec: Spec) -> int:
-    return (
-        spec.term if REDUCTIONS[spec.reduce].is_linear else accumulator_type(spec.reduce, spec.term)
-    ).itemsize
+    return (spec.term if sums_in_single(spec) else accumulator_type(spec.reduce, spec.term)).itemsize
 
 
 def _plan_runs(spec: Spec, threads: int, reason: str) -> Plan:
     assert spec.src
-    planes = reducer_for(spec.reduce, spec.term, spec.return_arg, False).planes
-    is_plain = not spec.omit_nan and len(planes) == 1 + (spec.term.kind == "c")
+    planes = reducer_for(spec.reduce, spec.term, spec.return_arg).planes
+    is_plain = not (spec.omit_nan or spec.exact) and len(planes) == 1 + (spec.term.kind == "c")
     lanes = _lanes_for(
-        spec, spec.width, min(REGISTER_BYTES // short_state_bytes(spec), 128) if is_plain else 16
+        spec,
+        spec.width,
+        min(REGISTER_BYTES // short_state_bytes(spec), 128) if is_plain else 32 if spec.exact else 16,
     )
     # Heads of one row are read together; batches that lie apart are not.
     batches = spec.batch if abs(spec.src.batch) <= abs(spec.src.entry) else 1

@@ -4,6 +4,7 @@ LLVM splits a vector of any length into the registers that the machine has. A ve
 scalar. Half precision is held as its bits, and must be converted before any arithmetic.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -99,6 +100,16 @@ class Vector:
 
     def is_nan(self) -> "Vector":
         return self.holding(self.builder.fcmp_unordered("uno", self.value, self.value), BOOL)
+
+    def is_finite(self) -> "Vector":
+        return self.apply("fabs") < math.inf
+
+    def everywhere(self) -> "Vector":
+        """Whether every lane of this mask is set."""
+        packed = ir.IntType(self.lanes)
+        return self.holding(
+            self.builder.icmp_unsigned("==", self.builder.bitcast(self.value, packed), packed(-1))
+        )
 
     def choose(self, chosen: Any, otherwise: Any) -> "Vector":
         """For each lane of this mask, one of two values. One of them may be a number."""

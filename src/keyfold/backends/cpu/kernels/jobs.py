@@ -29,6 +29,7 @@ class Status:
     bad: int = 0
     highest: int = -1  # key seen
     long_runs: int = 0  # there are some, left for the next kernel
+    overflows: int = 0  # a sum in single precision is not finite, and there is no kernel to redo it
 
 
 @dataclass(slots=True)
@@ -84,7 +85,9 @@ class Variant(NamedTuple):
     cover: Cover | None = None  # or else every vector may be, and is covered
     counter: DType | None = None  # the type of a plane of counts, if states have one
     omits_nan: bool = False
-    with_position: bool = False
+    with_position: bool = False  # or for a product, with its exponent
+    exact: bool = False
+    single: bool = False  # a short state keeps the terms' single precision
     src: Access | None = None  # without it every term is 1
     weights: Access | None = None
     out: Access | None = None

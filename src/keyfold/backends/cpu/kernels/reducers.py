@@ -129,6 +129,13 @@ class ScaledProduct(Product):
         return [*(part * _two_to(shift * -1) for part in number), exponent + shift]
 
 
+class SplitProduct(ScaledProduct):
+    """Gives the mantissa, and leaves the exponent in the last plane."""
+
+    def finish(self, state: State, count: Vector) -> Number:
+        return state[:-1]
+
+
 def _two_to(exponent: Vector) -> Vector:
     return (exponent + 1023 << 52).view(FLOAT64)
 
@@ -218,12 +225,12 @@ def _exp_of_minus(x: Vector) -> Vector:
     return in_range.choose(lifted * 2.0**-64, 0)
 
 
-def reducer_for(reduce: str, dtype: DType, with_position: bool, one_by_one: bool) -> Reducer:
-    """The reducer for states of the precision of `dtype`. `one_by_one`, it makes no partial results."""
+def reducer_for(reduce: str, dtype: DType, with_position: bool) -> Reducer:
+    """The reducer for states of the precision of `dtype`."""
     extreme = FirstExtreme if with_position else Extreme
     makers: dict[str, Callable[[DType], Reducer]] = {
         "sum": Sum,
-        "prod": ScaledProduct if dtype.kind == "c" or (dtype.inexact and not one_by_one) else Product,
+        "prod": (SplitProduct if with_position else ScaledProduct) if dtype.inexact else Product,
         "mean": Mean if dtype.inexact else FlooredMean,
         "amin": functools.partial(extreme, greatest=False),
         "amax": functools.partial(extreme, greatest=True),

@@ -1,9 +1,10 @@
 """Reduces runs of entries with one key, in registers, and writes each output row once.
 
 A task takes what starts in its slice of the sorted positions. A short run, of at most FLOAT32_TERMS terms, is
-summed in the terms' own type. A long run is cut from its own start into pieces, and those into chunks of that
+summed in registers. A long run is cut from its own start into pieces, and those into chunks of that
 length, so its bits depend neither on the slices nor on its neighbours. A piece's chunks are merged in a table
-of wide states, and a run's tables in order.
+of wide states, and a run's tables in order. Wide rows of float32 are summed in that precision, and a chunk
+that is then not finite is summed again in float64.
 """
 
 from typing import Any
@@ -23,6 +24,9 @@ from keyfold.backends.cpu.kernels.index import LINE
 from keyfold.backends.cpu.kernels.jobs import Cursor, Job
 from keyfold.backends.cpu.kernels.states import (
     add_term,
+    finite_or,
+    identity,
+    may_have_overflowed,
     merge_into,
     short_identity,
     write,
@@ -55,7 +59,11 @@ def reduce_short_runs(job: Job, task: int, worker: int) -> int:
                 for strip in strips:
                     left, right = _edge(job, strip), _edge(job, strip + 1)
                     prefetch_output(job, head, coming, left)
-                    state = _chunk(job, head, start, stop, left, right)
+                    state = _chunk(job, head, start, stop, left, right, short_identity(job))
+                    if rarely(may_have_overflowed(job, state)):
+                        if _redo(job, head, start, stop, left, right, key, 0):
+                            continue
+                        return 0
                     write(job, head, key, left, right - left, stop - start, state)
     return 0
 
@@ -76,7 +84,11 @@ def reduce_long_runs(job: Job, task: int, worker: int) -> int:
             for head in range(cursor.batch, min(cursor.batch + job.split.batches, job.batch)):
                 for strip in range(cursor.column, cursor.column + cursor.columns):
                     left, right = _edge(job, strip), _edge(job, strip + 1)
-                    state = _chunk(job, head, first, min(first + FLOAT32_TERMS, stop), left, right)
+                    last = min(first + FLOAT32_TERMS, stop)
+                    state = _chunk(job, head, first, last, left, right, short_identity(job))
+                    if rarely(may_have_overflowed(job, state)):
+                        _redo(job, head, first, last, left, right, opens, table)
+                        continue
                     merge_into(job, table, head * job.tables.pitch + left, right - left, opens, state)
         if stop - start > piece_length:
             job.status.long_runs = 1
@@ -95,14 +107,34 @@ def merge_pieces(job: Job, task: int, worker: int) -> int:
     return 0
 
 
+def redo_chunk(
+    job: Job, batch: int, start: int, stop: int, left: int, right: int, key: int, table: int
+) -> int:
+    """What the two kernels above do with a chunk. With a `table`, `key` tells whether it opens a piece."""
+    short = _chunk(job, batch, start, stop, left, right, short_identity(job))
+    state = finite_or(job, short, _chunk(job, batch, start, stop, left, right, identity(job)))
+    if table:
+        merge_into(job, table, batch * job.tables.pitch + left, right - left, key, state)
+    else:
+        write(job, batch, key, left, right - left, stop - start, state)
+    return 1
+
+
+@inline
+def _redo(job: Job, batch: int, start: int, stop: int, left: int, right: int, key: int, table: int) -> int:
+    if job.stage:
+        return call(job.stage, job, batch, start, stop, left, right, key, table)
+    job.status.overflows = 1
+    return 0
+
+
 @shared
 def _edge(job: Job, strip: int) -> int:
     return strip * job.runs.strip + min(strip, job.runs.wider_strips)
 
 
 @inline
-def _chunk(job: Job, batch: int, start: int, stop: int, column: int, right: int) -> Any:
-    state = short_identity(job)
+def _chunk(job: Job, batch: int, start: int, stop: int, column: int, right: int, state: Any) -> Any:
     for position in range(start, stop):
         if job.variant.looks_ahead:
             _prefetch_term(job, batch, position, column, right)

@@ -20,16 +20,18 @@ from keyfold.backends.cpu.codegen.primitives import prefetch
 from keyfold.backends.cpu.codegen.records import WORD, read_field
 from keyfold.backends.cpu.codegen.vector import Vector, llvm_type
 from keyfold.backends.cpu.kernels.jobs import Job, Variant
+from keyfold.backends.cpu.kernels.proofs import ProvenSum
 from keyfold.backends.cpu.kernels.reducers import Reducer, State, multiply, reducer_for
-from keyfold.core.dtypes import BFLOAT16, FLOAT32, INT64, DType
+from keyfold.core.dtypes import BFLOAT16, BOOL, FLOAT32, INT64, DType
 from keyfold.core.reductions import REDUCTIONS, accumulator_type, needs_hits
 
 
 def _reducer(variant: Variant, short: bool) -> Reducer:
-    """A short state takes at most FLOAT32_TERMS terms, so a sum can stay in the terms' own type."""
-    stays = short and REDUCTIONS[variant.reduce].is_linear
-    dtype = variant.term if stays else accumulator_type(variant.reduce, variant.term)
-    return reducer_for(variant.reduce, dtype, variant.with_position, variant.direct)
+    """A short state takes at most FLOAT32_TERMS terms, so that single precision may do for a sum."""
+    if variant.exact:
+        return ProvenSum(variant.term, variant.out and variant.out.dtype, REDUCTIONS[variant.reduce].divides)
+    dtype = variant.term if short and variant.single else accumulator_type(variant.reduce, variant.term)
+    return reducer_for(variant.reduce, dtype, variant.with_position)
 
 
 @functools.cache
@@ -106,6 +108,7 @@ class Emitter:
             term = converted(self.read("src", batch, row, column, active), variant.term)
         if variant.weights is not None:
             weight = self.read("weights", batch, entry, column, active)
+            term = converted(term, self.reducer.dtype) if self.reducer.rounds else term
             term = multiply(term, [convert(part, term[0].dtype) for part in weight])
         state = self.reducer.lift(term, entry.repeated(variant.lanes))
         if variant.counter:
@@ -133,7 +136,7 @@ class Emitter:
             untouched = count.equals(0)
         else:  # no term, or none that changes anything
             same = [x.bits().equals(y.bits()) for x, y in zip(state, self.identity(), strict=True)]
-            untouched = functools.reduce(Vector.__and__, same)
+            untouched = same[0] if variant.exact else functools.reduce(Vector.__and__, same)
         old = converted(load(self.builder, variant.base, self.span("base", base, active)), variant.out.dtype)
         if variant.includes_self:
             own = reducer.lift(converted(old, variant.term), self.constant(-1, INT64))
@@ -144,16 +147,17 @@ class Emitter:
         if reducer.rounds and variant.term.inexact and variant.out.dtype is not BFLOAT16:
             # Which of two NaNs survives an addition is up to the compiler. Rounding to bfloat16 does this.
             result = [part.is_nan().choose(math.nan, part) for part in result]
-        new = converted(result, variant.out.dtype)
+        # By way of single precision, so that redoing a vector changes only the lanes that overflowed.
+        new = converted(converted(result, variant.term) if variant.single else result, variant.out.dtype)
         span = self.span("out", out, active)
         store(
             self.builder, variant.out, span, [untouched.choose(*pair) for pair in zip(old, new, strict=True)]
         )
         if variant.with_position:
-            scale = 8 // variant.out.dtype.itemsize
-            stride = (self.field("out.column") * scale).value
-            span = span._replace(address=self.field("arg").value, offset=(out * scale).value, stride=stride)
-            store(self.builder, Access(INT64, variant.out.step), span, [state[1].view(INT64)])
+            shift = variant.out.dtype.itemsize.bit_length() - 1
+            offset, stride = ((each << 3 >> shift).value for each in (out, self.field("out.column")))
+            span = span._replace(address=self.field("arg").value, offset=offset, stride=stride)
+            store(self.builder, Access(INT64, variant.out.step), span, [state[-1].view(INT64)])
 
 
 def _is_nan(x: Vector) -> Vector:
@@ -163,7 +167,7 @@ def _is_nan(x: Vector) -> Vector:
 def state_primitive(returns: str | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """A primitive written on an `Emitter`, `Vector`s and states.
 
-    It returns a "short" state, a "long" one, one "alike" its last argument, or nothing.
+    It returns a "short" state, a "long" one, one "alike" its last argument, a "truth", or nothing.
     """
 
     def is_short(given: Any) -> bool:
@@ -183,15 +187,17 @@ def state_primitive(returns: str | None = None) -> Callable[[Callable[..., Any]]
                 for kind, value in zip(given[1:], arguments, strict=True)
             ]
             state = emit(Emitter(builder, given[0].variant, job, is_short(given)), *values)
-            if state is None:
-                return None
+            if state is None or returns == "truth":
+                return state and state.value
             packed = result(*given).llvm()(None)
             for number, plane in enumerate(state):
                 packed = builder.insert_value(packed, plane.value, number)
             return packed
 
         def result(*given: Any) -> Any:
-            return StateType(given[0].variant, is_short(given)) if returns else types.none
+            if returns in (None, "truth"):
+                return types.boolean if returns else types.none
+            return StateType(given[0].variant, is_short(given))
 
         return primitive(result)(unpacked)
 
@@ -218,6 +224,23 @@ def add_term(
 @state_primitive("long")
 def merge(emit: Emitter, earlier: State, later: State) -> State:
     return emit.merge(earlier, later)
+
+
+@state_primitive("truth")
+def may_have_overflowed(emit: Emitter, state: State) -> Vector:
+    if not emit.variant.single:
+        return Vector.constant(emit.builder, False, BOOL, 1)
+    cover = emit.variant.cover
+    lanes = cover.vectors * cover.lanes if cover else emit.variant.lanes
+    planes = [plane if lanes == plane.lanes else plane.section(0, lanes) for plane in state[: emit.values]]
+    return functools.reduce(Vector.__and__, (plane.is_finite() for plane in planes)).everywhere() ^ True
+
+
+@state_primitive("long")
+def finite_or(emit: Emitter, short: State, long: State) -> State:
+    """Each lane of a short sum, or if that is not finite, of the long sum of the same terms."""
+    pairs = zip(short[: emit.values], long, strict=False)
+    return [a.is_finite().choose(convert(a, b.dtype), b) for a, b in pairs] + long[emit.values :]
 
 
 @state_primitive("long")
@@ -273,6 +296,9 @@ def write(
 ) -> None:
     """Finish a state and store it as the outputs from `(batch, key, column)` on."""
     out, base = (emit.offset(name, batch, key, column) for name in ("out", "base"))
+    if emit.variant.includes_self and REDUCTIONS[emit.variant.reduce].divides:  # the total might overflow
+        emit = Emitter(emit.builder, emit.variant, emit.job, short=False)
+        state = [convert(*pair) for pair in zip(state, emit.planes, strict=True)]
     emit.write(state, hits, out, base, active)
 
 

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access, Cover
 from keyfold.backends.cpu.kernels import segmented as kernels
 from keyfold.backends.cpu.kernels.jobs import Reader
 from keyfold.backends.cpu.launch.job import Run, sliced, strided
 from keyfold.backends.cpu.launch.output import Addresses, Output, addresses_of, tables_of, terms_variant
 from keyfold.backends.cpu.launch.sort import Found
-from keyfold.backends.cpu.plan import Plan, short_state_bytes, threads_for
+from keyfold.backends.cpu.plan import Plan, short_state_bytes, sums_in_single, threads_for
 from keyfold.backends.cpu.tuning import LOOKAHEAD_BYTES
 from keyfold.core.dtypes import position_type
 from keyfold.core.reductions import FLOAT32_TERMS
@@ -21,6 +22,12 @@ def reduce(call: Run, plan: Plan, buffers: Buffers, found: Found) -> None:
 
 
 def reduce_at(call: Run, plan: Plan, at: Addresses, found: Found) -> None:
+    # The kernel that redoes overflows is compiled only for data that need it, unless there is no way back.
+    if plan.spec.in_place or not _attempt(call, plan, at, found, redoes=False):
+        _attempt(call, plan, at, found, redoes=True)
+
+
+def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -> bool:
     spec, schedule, piece_length = plan.spec, plan.schedule, plan.order.piece_length
     assert spec.src
     output, threads = Output(call, spec, at, found.are_all), schedule.threads
@@ -32,6 +39,7 @@ def reduce_at(call: Run, plan: Plan, at: Addresses, found: Found) -> None:
     )._replace(
         order=Access(found.order) if found.order else None,
         cover=cover,
+        single=sums_in_single(spec),
         # The processor's own prefetcher keeps up with short rows in order, at no cost for each.
         looks_ahead=bool(found.order or spec.gather) or abs(spec.src.entry) > 32,
         gather_is_sorted=bool(found.sorted_rows),
@@ -54,14 +62,20 @@ def reduce_at(call: Run, plan: Plan, at: Addresses, found: Found) -> None:
     job.width, tasks = strips, ceil_div(spec.batch, schedule.batches) * tiles * split.slices
 
     short = output.writing(terms._replace(wide=strips > 1 or schedule.batches > 1, knows_hits=True))
+    if terms.single and redoes:
+        job.stage = compiled(kernels.redo_chunk, short)
+
+    def overflowed(done: int) -> bool:
+        return terms.single and not redoes and bool(call.status(done, "overflows"))
+
     done = call.write(call.job(kernels.reduce_short_runs, short, tasks, threads, job))
-    if spec.entries <= FLOAT32_TERMS:
-        return
+    if overflowed(done) or spec.entries <= FLOAT32_TERMS:
+        return not overflowed(done)
     if spec.in_place:  # nothing has run yet
         count = threads_for(8 * least(spec.size, spec.entries), threads)
         done = call.launch(call.job(kernels.find_long_runs, None, count, count, job))
     if not call.status(done, "long_runs"):
-        return
+        return True
     job.tables, job.finish = (
         tables_of(terms, spec.batch * spec.width, spec.width),
         output.finisher(terms, spec.width),
@@ -70,6 +84,7 @@ def reduce_at(call: Run, plan: Plan, at: Addresses, found: Found) -> None:
     done = call.write(call.job(kernels.reduce_long_runs, terms, tasks, threads, job))
     if spec.in_place or call.status(done, "long_runs"):
         call.write(call.job(kernels.merge_pieces, None, tasks, threads, job))
+    return not overflowed(done)
 
 
 def _vectors_for(spec: Spec, narrowest: int, widest: int) -> tuple[int, Cover | None]:

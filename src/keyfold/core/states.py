@@ -1,0 +1,252 @@
+"""Unfinished results, which can be merged: of a batch, a chunk or a process.
+
+A state is a few named arrays. The kernels reduce them, so that zeros, NaN and infinities follow one rule.
+
+| Name | For each output |
+|---|---|
+| "count" | Its terms; absent where a plain "total" needs no more to be the result |
+| "total" | Their wide result, if neither of the next two is used |
+| a place, as an int | In an exact sum or an integer mean: the sum of their digits; see `digits` |
+| "rises", "falls" | In an exact sum: the terms that are +inf and -inf. NaN counts as both. |
+| "exponent" | In a floating product: the power of two that "total" lacks |
+
+The arrays of an exact complex sum have a last axis for the two parts.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from keyfold import backends
+from keyfold.arrays import Array, library
+from keyfold.core import digits
+from keyfold.core.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
+from keyfold.core.problem import Fresh, Index, Problem, Scatter, held_array
+from keyfold.core.reductions import REDUCTIONS, accumulator_type, fill_is_identity, on_type, term_type
+
+Solver: TypeAlias = Callable[[Problem], Any]
+State: TypeAlias = dict[Any, Array]
+
+
+def is_exact_sum(problem: Scatter) -> bool:
+    return problem.index.exact and REDUCTIONS[problem.reduce].is_linear and _result(problem).inexact
+
+
+def _result(problem: Scatter) -> DType:
+    target = problem.target
+    return target.dtype if type(target) is Fresh else library(target).dtype_of(target)
+
+
+def term_of(problem: Scatter) -> DType:
+    lib, result = library(problem.src), _result(problem)
+    given = (lib.dtype_of(each) for each in (problem.src, problem.weights) if each is not None)
+    return term_type(on_type(problem.reduce, result), result, *given)
+
+
+def _identity(reduce: str, dtype: DType) -> float:
+    identity = REDUCTIONS[reduce].identity
+    if dtype.inexact:
+        return float(identity)
+    return int(max(-(dtype.kind == "i") << dtype.digits, min(identity, (1 << dtype.digits) - 1)))
+
+
+def blank(like: Scatter, name: Any, rows: Array) -> Array:
+    """The array `name` of a state with no terms, of which `rows` are some along the first axis."""
+    dtype, merge = _type_of(rows), REDUCTIONS[on_type(like.reduce, _result(like))].merge
+    value = _identity(merge, dtype) if name == "total" else 0
+    return library(rows).full(rows, (like.index.size, *rows.shape[1:]), value, dtype)
+
+
+def _reduced(solve: Solver, problem: Scatter, reduce: str, dtype: DType, **changes: Any) -> Any:
+    """The problem with another reduction, in which an empty output is the identity."""
+    problem = replace(problem, reduce=reduce, include_self=False, **changes)
+    shape = (*problem.src.shape[: problem.dim], problem.index.size, *problem.src.shape[problem.dim + 1 :])
+    index = replace(problem.index, exact=False)
+    return solve(replace(problem, target=Fresh(shape, dtype, _identity(reduce, dtype)), index=index))
+
+
+def _summed(solve: Solver, problem: Scatter, integers: Array) -> Array:
+    return _reduced(solve, problem, "sum", INT64, src=integers, weights=None, omit_nan=False)
+
+
+@np.errstate(all="ignore")
+def state_of(solve: Solver, problem: Scatter) -> State:
+    """Of a problem with an index of rows, and with no `gather` and no old values."""
+    lib, result, term = library(problem.src), _result(problem), term_of(problem)
+    reduce = on_type(problem.reduce, result)
+    facts = REDUCTIONS[reduce]
+    wide = term if lib.device_type(problem.src) == "npu" else accumulator_type(reduce, term)
+    is_plain = not (is_exact_sum(problem) or (facts.has_exponent and result.inexact))
+    if is_plain and fill_is_identity(reduce, problem.target.fill):
+        return {"total": _reduced(solve, problem, facts.merge, wide)}
+    state: State = {"count": counts_of(solve, problem)}
+    checked = replace(problem, index=replace(problem.index, invalid="skip"))
+    if is_exact_sum(problem):
+        specials, sums = exact_sums(solve, [checked])
+        return state | specials | dict(sums)
+    if facts.divides and not result.inexact:
+        places = digits.split_integers(_products(problem, UINT64 if term.kind == "u" else INT64))
+        return state | {place: _summed(solve, checked, each) for place, each in places}
+    if facts.has_exponent and result.inexact:
+        return state | _with_exponent(solve, checked, wide, state["count"] > 0)
+    return state | {"total": _reduced(solve, checked, facts.merge, wide)}
+
+
+def _products(problem: Scatter, dtype: DType) -> Array:
+    cast = library(problem.src).cast
+    return (
+        cast(problem.src, dtype)
+        if problem.weights is None
+        else cast(problem.src, dtype) * cast(problem.weights, dtype)
+    )
+
+
+def counts_of(solve: Solver, problem: Scatter) -> Array:
+    """It is also the pass that checks the index."""
+    src, dim, lib = problem.src, problem.dim, library(problem.src)
+    if problem.omit_nan and _result(problem).inexact:
+        return _summed(solve, problem, ~lib.xp.isnan(_products(problem, term_of(problem))))
+    shape = tuple(length if axis == dim else 1 for axis, length in enumerate(src.shape))
+    return _summed(solve, problem, lib.broadcast(lib.scalar(src, True, BOOL), shape))
+
+
+def _with_exponent(solve: Solver, problem: Scatter, wide: DType, touched: Any) -> State:
+    lib = library(problem.src)
+    if backends.select(lib.device_type(held_array(problem.index))).KEEPS_EXPONENTS:  # type: ignore[union-attr]
+        total, exponent = _reduced(solve, problem, problem.reduce, wide, return_arg=True)
+        return {"total": total, "exponent": exponent * touched}
+    total = _reduced(solve, problem, problem.reduce, wide)
+    return {"total": total, "exponent": lib.full(total, total.shape, 0, INT64)}
+
+
+def exact_sums(solve: Solver, problems: Sequence[Scatter]) -> tuple[State, Iterator[tuple[int, Array]]]:
+    """For the terms of all the problems: what is not finite, and the sums of digits, a place at a time."""
+    batches = [(problem, _exact_terms(problem)) for problem in problems]
+    specials: State = {}
+    for problem, terms in batches:
+        if terms.special is not None:
+            for name, other in (("rises", terms.special <= 0), ("falls", terms.special >= 0)):
+                specials[name] = specials.get(name, 0) + _summed(solve, problem, ~other)
+    ranges = [terms.places() for _, terms in batches]
+    every = [place for each in ranges for place in each] or [0]
+
+    def sums(place: int) -> Array:
+        return sum(_summed(solve, problem, terms.digits(place)) for problem, terms in batches)
+
+    return specials, ((place, sums(place)) for place in range(min(every), max(every) + 1))
+
+
+def _exact_terms(problem: Scatter) -> digits.Terms:
+    lib, term = library(problem.src), term_of(problem)
+    xp, weights = lib.xp, problem.weights
+    if term.kind != "c":
+        values, weights = lib.cast(problem.src, term), None if weights is None else lib.cast(weights, term)
+        dropped = problem.omit_nan and xp.isnan(values if weights is None else values * weights)
+    else:
+        x = lib.cast(problem.src, term if weights is None else COMPLEX128)
+        parts = [x.real, x.imag]
+        if weights is not None and lib.dtype_of(weights).kind == "c":
+            w = lib.cast(weights, COMPLEX128)
+            parts = [x.real * w.real - x.imag * w.imag, x.real * w.imag + x.imag * w.real]
+        elif weights is not None:
+            parts = [part * lib.cast(weights, FLOAT64) for part in parts]
+        values, weights = xp.stack(parts, -1), None
+        dropped = problem.omit_nan and xp.isnan(values).any(-1)[..., None]
+    if dropped is not False:
+        values, weights = (None if each is None else xp.where(dropped, 0, each) for each in (values, weights))
+    return digits.split(values, weights)
+
+
+@np.errstate(all="ignore")
+def exactly_rounded(
+    specials: State, sums: Iterable[tuple[int, Array]], counts: Array, like: Scatter
+) -> Array:
+    """`counts` has the outputs' rank; `like` gives their shape, type and reduction."""
+    lib, result = library(counts), _result(like)
+    zero = lib.full(counts, (*like.target.shape, *[2] * (result.kind == "c")), 0, INT64)
+    counts = counts[..., None] if result.kind == "c" else counts
+    out = digits.rounded(
+        sums, zero, counts.clip(1, None) if REDUCTIONS[like.reduce].divides else None, result.real
+    )
+    if specials:
+        rises, falls = specials["rises"] > 0, specials["falls"] > 0
+        for where, value in ((rises, math.inf), (falls, -math.inf), (rises & falls, math.nan)):
+            out = lib.xp.where(where, lib.scalar(out, value, result.real), out)
+    return lib.reinterpret(out, result)[..., 0] if result.kind == "c" else out
+
+
+@np.errstate(all="ignore")
+def merged(solve: Solver, like: Scatter, states: Sequence[State]) -> State:
+    """In their order. The result may share arrays with them."""
+    facts, merged = REDUCTIONS[on_type(like.reduce, _result(like))], {}
+    for name in {name: None for state in states for name in state}:
+        parts = [state[name] for state in states if name in state]
+        merged[name] = parts if name == "total" else sum(parts[1:], parts[0])
+    if "exponent" in merged:
+        product = _with_exponent(
+            solve, _stacked(merged["total"], facts.merge), _type_of(merged["total"][0]), True
+        )
+        merged |= {"total": product["total"][0], "exponent": merged["exponent"] + product["exponent"][0]}
+    elif "total" in merged:
+        merged["total"] = _across(solve, merged["total"], facts.merge, _type_of(merged["total"][0]))
+    return merged
+
+
+def _type_of(array: Array) -> DType:
+    return library(array).dtype_of(array)
+
+
+def _stacked(parts: Sequence[Array], reduce: str) -> Scatter:
+    lib = library(parts[0])
+    index = Index(lib.full(parts[0], (len(parts),), 0, INT64), 1, "index", (len(parts),), "skip")
+    return Scatter(None, 0, index, lib.xp.stack(list(parts)) if len(parts) > 1 else parts[0][None], reduce)
+
+
+def _across(solve: Solver, parts: Sequence[Array], reduce: str, dtype: DType) -> Array:
+    """The reduction of equally shaped arrays, rounded once to `dtype`."""
+    return _reduced(solve, _stacked(parts, reduce), reduce, dtype)[0]
+
+
+@np.errstate(all="ignore")
+def finished(solve: Solver, like: Scatter, state: State) -> Array:
+    """The result of `like`, of which only the reduction, the type, the fill and `exact` matter."""
+    assert type(like.target) is Fresh
+    result, fill, counts = like.target.dtype, like.target.fill, state.get("count")
+    facts, places = REDUCTIONS[on_type(like.reduce, result)], [name for name in state if type(name) is int]
+    if counts is None:
+        return _across(solve, [state["total"]], facts.merge, result)
+    lib = library(counts)
+    if is_exact_sum(like):
+        like = replace(like, target=replace(like.target, shape=state[places[0]].shape[: counts.ndim]))
+        sums = ((place, state.get(place, 0)) for place in range(min(places), max(places) + 1))
+        out = exactly_rounded(
+            {name: state[name] for name in {"rises", "falls"} & {*state}}, sums, counts, like
+        )
+    elif places:
+        out = lib.cast(
+            digits.floored_mean([state[place] for place in range(3)], counts.clip(1, None)), result
+        )
+    else:
+        out = _across(solve, _factors(state, facts.divides), facts.merge, result)
+    return lib.xp.where(counts > 0, out, lib.scalar(out, fill, result))
+
+
+def _factors(state: State, divides: bool) -> list[Array]:
+    """What gives the result when it is merged once more."""
+    total, lib = state["total"], library(state["total"])
+    dtype = lib.dtype_of(total)
+    if divides:  # part by part: a complex division would turn an infinity into NaN
+        parts = lib.reinterpret(lib.copy(total[..., None]), dtype.real)
+        return [
+            lib.reinterpret(parts / lib.cast(state["count"].clip(1, None)[..., None], dtype.real), dtype)[
+                ..., 0
+            ]
+        ]
+    if "exponent" not in state or dtype.real is FLOAT32:
+        return [total]
+    exponent = state["exponent"].clip(-3000, 3000)
+    thirds = exponent // 3, exponent // 3, exponent - exponent // 3 * 2
+    return [total, *(lib.cast(lib.reinterpret(each + 1023 << 52, FLOAT64), dtype) for each in thirds)]

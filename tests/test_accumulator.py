@@ -1,0 +1,136 @@
+"""An `Accumulator` gives what one call on all of its batches would."""
+
+import importlib
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rationals
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from rationals import assert_same
+
+import keyfold as kf
+import reference
+from support import FLOATS, REDUCTIONS, draw, draw_index
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "distributed" / "embedding_gradient.py"
+
+
+def _filled(run, batches, *args, **options):
+    """Every other batch goes by way of a second accumulator, and a pickle."""
+    totals = [kf.Accumulator(*args, **options) for _ in range(2)]
+    for number, batch in enumerate(batches):
+        run(totals[number % 2].add, *batch)
+    totals[0].merge(pickle.loads(pickle.dumps(totals[1])))
+    return totals[0]
+
+
+def _cut(*arrays, at):
+    return list(zip(*(np.split(each, at) for each in arrays), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("reduce", "dtype", "options"),
+    [
+        *((reduce, "float32", {}) for reduce in (*REDUCTIONS, "logsumexp")),
+        ("mean", "float16", {"nan": "omit"}),
+        ("mean", "complex64", {"fill": 3}),
+        ("mean", "int64", {"dtype": "int64"}),
+        ("amin", "int8", {}),
+        ("sum", "bool", {}),
+    ],
+)
+def test_reductions(backend, rng, reduce, dtype, options):
+    src, index = draw(rng, (40, 2), dtype, reduce), draw_index(rng, 40, 30)
+    if "nan" in options:
+        src[::3] = np.nan
+    options = {
+        name: backend.put(np.dtype(each)) if name == "dtype" else each for name, each in options.items()
+    }
+    total = _filled(backend.run, _cut(src, index, at=[2, 5, 30, 30, 37]), 30, reduce, **options)
+    reference.check(
+        total.result(), reference.aggregate(*backend.put((src, index)), reduce, size=30, **options)
+    )
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@given(st.data(), st.sampled_from(["sum", "mean"]), st.lists(st.integers(0, 40), max_size=4), st.booleans())
+def test_exact_in_any_batches(dtype, data, reduce, cuts, weighted):
+    src, index, size = data.draw(rationals.sums(dtype, 2))
+    arrays = src, index, *[src[::-1, 0]] * weighted
+    total = _filled(
+        lambda add, *batch: add(*batch), _cut(*arrays, at=sorted(cuts)), 3 * size, reduce, exact=True
+    )
+    assert_same(total.result(), rationals.aggregate(src, index, reduce, 3 * size, *arrays[2:]))
+
+
+def test_a_product_does_not_overflow_between_batches():
+    total = kf.Accumulator(6, "prod")
+    for batch in ([1e200, 1e200], [1e-200]):
+        total.add(np.array(batch), [0] * len(batch))
+    np.testing.assert_allclose(total.result(), [1e200, 1, 1, 1, 1, 1], rtol=1e-15)
+
+
+def test_results_and_merged_states_are_not_shared():
+    first, second = kf.Accumulator(50), kf.Accumulator(50)
+    first.add([1.0], [0])
+    second.merge(first)
+    before = second.result()
+    second.add([1.0], [0])
+    assert (first.result()[0], before[0], second.result()[0]) == (1, 1, 2)
+
+
+@pytest.mark.parametrize("size", [2, 50])
+def test_a_bad_batch_changes_nothing(size):
+    total = kf.Accumulator(size)
+    with pytest.raises(ValueError, match="nothing has been added"):
+        total.result()
+    total.add(np.ones((2, 3)), [0, -1], ignore_index=-1)
+    for error, words, src, index in [
+        (IndexError, r"index\[1\]", np.ones((2, 3)), [0, size]),
+        (ValueError, "row", np.ones((1, 4)), [0]),
+        (ValueError, "type", np.ones((1, 3), "float32"), [0]),
+        (ValueError, "device", torch.ones(1, 3, dtype=float), [0]),
+        (TypeError, "detach", torch.ones(1, 3, requires_grad=True), [0]),
+    ]:
+        with pytest.raises(error, match=words):
+            total.add(src, index)
+    with pytest.raises(ValueError, match="reduce"):
+        total.merge(kf.Accumulator(size, "mean"))
+    assert total.result().sum() == 3
+
+
+def _shares(rank, count):
+    """The last of three processes has no terms at all."""
+    rng, found = np.random.default_rng(0), []
+    src, index = rationals.hard(rng, (30, 2), "float32", "every exponent"), rng.integers(0, 5, 30)
+    for reduce, exact, place in (
+        ("mean", True, torch.tensor),
+        ("sum", True, np.array),
+        ("amax", False, np.array),
+    ):
+        total = kf.Accumulator(5, reduce, exact=exact)
+        if rank < 2:
+            total.add(*(place(each[rank :: min(count, 2)]) for each in (src, index)))
+        total.all_reduce()
+        found.append((total.result(), kf.aggregate(src, index, reduce, size=5, exact=exact)))
+    for pair in found:
+        assert_same(*pair)
+    return len(found)
+
+
+def test_processes(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE.parent)
+    assert importlib.import_module(EXAMPLE.stem).in_processes(_shares, 3) == [3] * 3
+
+
+def test_one_two_and_three_processes_give_one_gradient():
+    lines = subprocess.run([sys.executable, EXAMPLE], check=True, capture_output=True, text=True).stdout
+    digests = re.findall(r"\b[0-9a-f]{16}\b", lines)
+    assert len(digests) == 6 and len(set(digests)) == 1

@@ -1,0 +1,62 @@
+"""By default, on the CPU: an output depends on its own terms, and nothing overflows on the way to it."""
+
+import dask.array as da
+import numpy as np
+import pytest
+from rationals import assert_same
+
+import keyfold as kf
+from support import array, draw
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("width", [1, 3, 16, 17, 128])
+@pytest.mark.parametrize(("reduce", "weighted"), [("sum", False), ("mean", True)])
+def test_other_groups_and_the_kind_of_index_change_no_bit(rng, dtype, width, reduce, weighted):
+    def first(entries, index, **options):
+        factors = weights[:entries] if weighted else None
+        return kf.aggregate(src[:entries], index, reduce, weights=factors, **options)[:1]
+
+    src, weights = draw(rng, (20_000, width), dtype), draw(rng, 20_000)
+    for count in (1, 5, 100, 1000):
+        index = np.concatenate([np.zeros(count, int), rng.integers(1, 50, len(src) - count)])
+        alone = first(count, index[:count])
+        assert_same(first(len(src), index), alone)
+        assert_same(first(count, index[:count], size=20_000), alone)
+        assert_same(first(len(src), kf.group(index)), alone)
+        assert_same(first(len(src), kf.segments(np.array([0, count, len(src)]))), alone)
+
+
+@pytest.mark.parametrize("size", [1, 6, 100])
+def test_a_product_does_not_overflow(size):
+    src, index = np.array([1e200, 1e200, 1e-200]), np.zeros(3, int)
+    assert kf.aggregate(src, index, "prod", size=size)[0] == pytest.approx(1e200)
+    assert kf.index_reduce_(np.ones(size), 0, index, src, "prod")[0] == pytest.approx(1e200)
+    chunked = kf.aggregate(da.from_array(src, 2), index, "prod", size=size)
+    assert chunked.compute(scheduler="sync")[0] == pytest.approx(1e200)
+
+
+@pytest.mark.parametrize("width", [1, 16, 17, 200])
+@pytest.mark.parametrize("count", [2, 100, 3000])
+def test_a_mean_or_sum_does_not_overflow(width, count):
+    big, plain = np.full((count, width), 2e38, "float32"), np.zeros(count, int)
+    for index in (plain, kf.segments(np.array([0, count]))):
+        np.testing.assert_allclose(kf.aggregate(big, index, "mean"), big[:1], rtol=1e-6)
+        np.testing.assert_allclose(
+            kf.index_reduce_(big[:1].copy(), 0, index, big, "mean"), big[:1], rtol=1e-6
+        )
+        signs = array(np.repeat([1, -1], count // 2))
+        assert not kf.aggregate(big, index, weights=signs).any()
+        weights = array([2e19] + [0] * (count - 1))
+        found = kf.aggregate(big / 1e19, index, "mean", weights=weights)
+        np.testing.assert_allclose(found, np.full((1, width), 4e38 / count), rtol=1e-6)
+    np.testing.assert_allclose(kf.index_reduce(big[:1], 0, plain[:1], big[:1], "mean"), big[:1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_nan_changes_no_other_column(rng, dtype):
+    src, index = draw(rng, (4000, 40), dtype), rng.integers(0, 400, 4000).clip(None, 300)
+    clean = kf.aggregate(src, index, "mean")
+    src[:, 7] = np.nan
+    clean[:, 7] = np.nan
+    assert_same(kf.aggregate(src, index, "mean"), clean)
