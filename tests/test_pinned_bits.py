@@ -85,7 +85,7 @@ ON_CPU = {
     "few columns": ("slices", _elements((1 << 18, 4), 0, 100, "float64"), "8e49dd84ddb2"),
     "weighted counts": ("slices", _counts(1 << 20, 3000), "7c08276c4a9b"),
     "few scalars an output": ("direct", _rows(4000, (), 3000, "float64"), "aff468563290"),
-    "a short float32 sum": ("direct", _rows(96, (), 50, "float32"), "596eb1e78c68"),
+    "a short float32 sum": ("table", _rows(96, (), 50, "float32"), "596eb1e78c68"),
     "sparse scalars": ("hash", _rows(4000, (), 100_000, "float32", hot=0.3), "7cd3aa8a77db"),
     "sparse rows": ("hash", _rows(4000, (4,), 100_000, "float64", "mean", hot=0.3), "5579c2aa221e"),
     "wide rows": ("runs", _rows(4000, (40,), 100, "float32"), "15f530e33366"),

@@ -19,6 +19,7 @@ from keyfold.bench.workloads import (
 from keyfold.bench.workloads.chunked import Chunked
 from keyfold.bench.workloads.counts import Counts, SmallCounts
 from keyfold.bench.workloads.elements import Elements, SparseUpdate
+from keyfold.bench.workloads.exact import ExactCounts, ExactRows
 from keyfold.bench.workloads.fused import GridAt, JointTable, Softmax
 from keyfold.bench.workloads.messages import Messages
 from keyfold.bench.workloads.programs import EmbeddingTable, GraphNetwork
@@ -108,6 +109,15 @@ def _prepared(name: str, rows: Rows) -> Cases:
 def _sorted_rows(s: Settings) -> Cases:
     for name, rows in _rows(s):
         yield from _prepared(name, rows)
+
+
+def _exact(s: Settings) -> Cases:
+    for name, counts in _weighted_counts(s):
+        if counts.pattern != "sorted":
+            yield name, ExactCounts(**vars(counts))
+    for name, rows in _rows(s):
+        if rows.reduce != "amax" and rows.pattern != "hot":
+            yield name, ExactRows(**vars(rows))
 
 
 def _elements(s: Settings) -> Cases:
@@ -236,6 +246,7 @@ FAMILIES = (
     Family("Sparse update", _sparse_update, quick=True),
     Family("Small calls", _small_calls, quick=True),
     Family("Everyday", _everyday),
+    Family("Exact sums", _exact),
     Family("Fused", _fused),
     Family("Programs", _programs),
     Family("torch_scatter", _stand_in),

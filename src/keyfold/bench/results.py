@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 KEYFOLD = "keyfold"
 KEYFOLD_NO_WAIT = "keyfold, no wait"
+INEXACT = "the default"  # keyfold itself, beside `exact=True`; it is no peer
 YARDSTICK = "PyTorch's sum"  # it does other work, so it is shown but is never the fastest peer
 
 
@@ -60,7 +61,9 @@ class Result:
             each
             for each in self.timings
             if each.seconds
-            and (each.group == group if group else not each.is_ours and each.group != YARDSTICK)
+            and (
+                each.group == group if group else not each.is_ours and each.group not in (YARDSTICK, INEXACT)
+            )
         ]
         return min(peers, key=lambda each: each.seconds or 0, default=None)
 

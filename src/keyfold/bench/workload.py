@@ -30,6 +30,7 @@ class Workload(ABC):
     needs: ClassVar[tuple[str, ...]] = ()
     reports_host_time: ClassVar[bool] = False
     copies: ClassVar[int] = 1  # of the inputs, at least
+    exact: ClassVar[bool] = False
 
     @abstractmethod
     def draw(self, inputs: Inputs) -> dict[str, Any]:

@@ -78,8 +78,9 @@ def _wants_exact(index: Index, result: DType) -> bool:
     return (index.exact or settings.all_exact) and result.inexact
 
 
-def _proves(backend: Backend, index: Index, result: DType) -> bool:
-    return backend.PROVES_SUMS and _wants_exact(index, result) and result.kind == "f"
+def _unsure_flag(lib: Library, backend: Backend, like: Array, result: DType) -> Array:
+    """For an exact sum; None if the back end cannot prove it."""
+    return lib.full(like, (1,), 0, INT64) if backend.PROVES_SUMS and result.kind == "f" else None
 
 
 def _unforced(problem: Problem) -> Any:
@@ -92,7 +93,6 @@ def _scatter(lib: Library, backend: Backend, problem: Scatter) -> Any:
     target = problem.target
     result = target.dtype if type(target) is Fresh else lib.dtype_of(target)
     is_exact = REDUCTIONS[problem.reduce].is_linear and _wants_exact(problem.index, result)
-    proves = is_exact and _proves(backend, problem.index, result)
     if problem.in_place and overlaps_itself(lib.layout(target)):
         raise ValueError("the target overlaps itself, as an expanded array does; copy it first")
     if problem.in_place and is_exact and not settings.current.get().explains:
@@ -112,10 +112,12 @@ def _scatter(lib: Library, backend: Backend, problem: Scatter) -> Any:
         if type(target) is Fresh
         else lib.empty_like(target)
     )
-    arg = lib.full(out, out.shape, -1, INT64) if problem.return_arg else None
-    _run(backend, lowering.scatter(lib, problem, out, arg, proves))
     if is_exact:
-        return lib.step(exact.mended, _unforced, problem, out, proves)
+        unsure = _unsure_flag(lib, backend, out, result)
+        _run(backend, lowering.scatter(lib, problem, out, unsure))
+        return lib.step(exact.mended, _unforced, problem, out, unsure)
+    arg = lib.full(out, out.shape, -1, INT64) if problem.return_arg else None
+    _run(backend, lowering.scatter(lib, problem, out, arg))
     return out if arg is None else (out, arg)
 
 
@@ -187,24 +189,24 @@ def in_batches(lib: Library, problem: Histogram) -> tuple[Histogram, list[int]]:
 def _histogram(lib: Library, backend: Backend, problem: Histogram) -> Array:
     problem, batch = in_batches(lib, problem)
     is_exact = problem.weights is not None and _wants_exact(problem.inputs[0], problem.dtype)
-    proves = is_exact and _proves(backend, problem.inputs[0], problem.dtype)
+    unsure = _unsure_flag(lib, backend, problem.weights, problem.dtype) if is_exact else None
     if problem.grows:
-        table = _count_to_extent(lib, backend, problem, proves)
+        table = _count_to_extent(lib, backend, problem, unsure)
     else:
-        table = _filled(backend, lowering.histogram(lib, problem, exact=proves)).out
+        table = _filled(backend, lowering.histogram(lib, problem, unsure=unsure)).out
     if is_exact:
-        table = lib.step(exact.mended_table, _unforced, problem, table, proves)
+        table = lib.step(exact.mended_table, _unforced, problem, table, unsure)
     bins = table.shape[-1:] if problem.grows else [index.size for index in problem.inputs]
     return table if table.ndim == len(batch) + len(bins) else table.reshape(*batch, *bins)
 
 
-def _count_to_extent(lib: Library, backend: Backend, problem: Histogram, proves: bool) -> Array:
+def _count_to_extent(lib: Library, backend: Backend, problem: Histogram, unsure: Array) -> Array:
     """Where the back end can guess the length, one pass both counts and finds the largest value."""
     (index,), length = problem.inputs, None
 
     def counted(size: int, invalid: str, measures: bool) -> tuple[Array, Any]:
         sized = replace(index, size=greatest(size, index.size), invalid=invalid)
-        lowered = lowering.histogram(lib, replace(problem, inputs=(sized,)), measures, proves)
+        lowered = lowering.histogram(lib, replace(problem, inputs=(sized,)), measures, unsure)
         return lowered[1][0].out, _run(backend, lowered)
 
     def sampled(step: int) -> int:

@@ -1,6 +1,7 @@
 """Exact sums on any back end: outputs of an ordinary pass are made again from sums of integers.
 
-A back end that `PROVES_SUMS` leaves NaN wherever it is unsure, and only those outputs are made again.
+A back end that `PROVES_SUMS` leaves NaN wherever it is unsure, and sets the flag `unsure`. Then only
+those outputs are made again.
 """
 
 import math
@@ -17,7 +18,7 @@ from keyfold.core.problem import Dots, Fresh, Histogram, Index, Ravel, Scatter, 
 from keyfold.core.states import Solver
 
 _BLOCK_TERMS = 1 << 20  # that are taken apart at a time, each into some ten int64; or one column, if more
-_COPY_RATIO = 4  # outputs an entry, up to which an update in place works on a copy of the whole target
+_COPY_RATIO = 4  # outputs for each element of an index, up to which copying all costs less than sorting
 
 
 def _own(keys: Array, size: int, exact: bool = False) -> Index:
@@ -34,23 +35,23 @@ def _flat_keys(solve: Solver, index: Index, dim: int) -> Array:
         return solve(Ravel((replace(index, ascends=False),)))
     values, lib = _along(index.values, dim), library(index.values)
     fibers = math.prod(values.shape[1:])
-    keys = solve(Ravel((replace(index, values=values.reshape(-1), invalid="skip"),)))
+    keys = solve(Ravel((replace(index, values=values.reshape(-1)),)))
     return lib.xp.where(keys < 0, -1, keys * fibers + lib.arange(keys, len(keys)) % max(fibers, 1))
 
 
 @np.errstate(all="ignore")
-def mended(solve: Solver, problem: Scatter, out: Array, is_proven: bool) -> Array:
+def mended(solve: Solver, problem: Scatter, out: Array, unsure: Array) -> Array:
     """`out`, the result of an ordinary pass that has checked the problem, with exact values."""
     lib, dim, elementwise = library(out), problem.dim, problem.index.is_elementwise
     xp, view = lib.xp, _along(out, dim)
-    if 0 in out.shape or (is_proven and not xp.isnan(out.max())):
+    if 0 in out.shape or (unsure is not None and not unsure.item()):
         return out
     keys = _flat_keys(solve, replace(problem.index, invalid="skip"), dim)
     rows: Any = problem.gather and _flat_keys(solve, replace(problem.gather, invalid="skip"), 0)
     wanted = keys >= 0 if rows is None else (keys >= 0) & (rows >= 0)
-    if is_proven:
-        unsure = xp.isnan(view).reshape(-1) if elementwise else xp.isnan(view).reshape(len(view), -1).any(1)
-        wanted &= solve(Take(unsure, 0, _own(keys, len(unsure))))
+    if unsure is not None:
+        marked = xp.isnan(view).reshape(-1) if elementwise else xp.isnan(view).reshape(len(view), -1).any(1)
+        wanted &= solve(Take(marked, 0, _own(keys, len(marked))))
     (entries,) = xp.where(wanted)
     outputs, keys = xp.unique(keys[entries], return_inverse=True)
     if not len(entries):
@@ -103,28 +104,31 @@ def in_place(solve: Solver, problem: Scatter) -> None:
     """Nothing is written until all is known, since the old values may be needed twice."""
     target: Array = problem.target
     dim, index = problem.dim, problem.index
-    lib, elementwise = library(target), index.is_elementwise
-    if index.size <= _COPY_RATIO * index.entries(dim) or 0 in problem.src.shape:
+    xp, entries = library(target).xp, index.entries(dim)
+    if 0 in problem.src.shape or index.size <= entries * (_COPY_RATIO if index.is_elementwise else 1):
         target[...] = solve(replace(problem, in_place=False))
         return
-    old, keys = solve(Take(target, dim, replace(index, ascends=False))), _flat_keys(solve, index, dim)
-    if index.ascends and ((kept := keys[keys >= 0])[1:] < kept[:-1]).any():
-        raise diagnose(problem)
-    # The first entry of each output stands for it, in a target that is only as long as the index.
-    numbers, own = lib.arange(keys, len(keys)), lib.xp.unique(keys, return_inverse=True)[1]
-    firsts = solve(Scatter(Fresh((len(keys),), INT64, 0), 0, _own(own, len(keys)), numbers, "amin", False))[
-        own
-    ]
-    if elementwise:
-        shape = _along(old, dim).shape
-        firsts, keys = (
-            lib.xp.moveaxis(each.reshape(shape), 0, dim) for each in (firsts // math.prod(shape[1:]), keys)
-        )
-    short = replace(index, values=lib.xp.where(keys < 0, -1, firsts), size=old.shape[dim], invalid="skip")
-    short = replace(short, ignore=-1, wrap=False, ascends=False)
-    made = solve(replace(problem, target=old, index=short, in_place=False))
-    checked = replace(index, invalid="skip", ascends=False)
-    solve(Scatter(target, dim, checked, solve(Take(made, dim, short)), "replace", False, True))
+    try:
+        outputs, keys = distinct(_flat_keys(solve, index, dim))
+        own = replace(_own(keys, len(outputs), exact=True), ascends=index.ascends)
+        if index.is_elementwise:
+            view, src = _along(target, dim), _along(problem.src, dim).reshape(-1)
+            where = xp.unravel_index(outputs, view.shape)
+            view[where] = solve(
+                replace(problem, target=view[where], dim=0, index=own, src=src, in_place=False)
+            )
+            return
+        rows = _own(outputs, index.size)
+        made = solve(replace(problem, target=solve(Take(target, dim, rows)), index=own, in_place=False))
+    except (IndexError, ValueError):  # which would tell of another index than the caller's
+        raise diagnose(problem) from None
+    solve(Scatter(target, dim, rows, made, "replace", False, True))
+
+
+def distinct(keys: Array) -> tuple[Array, Array]:
+    """The keys that occur, and the place of each entry's among them. -1 stays as it is."""
+    found, places = library(keys).xp.unique(keys, return_inverse=True)
+    return (found[1:], places - 1) if len(found) and found[0] < 0 else (found, places)
 
 
 def as_scatter(solve: Solver, problem: Histogram, bins: int) -> Scatter:
@@ -145,12 +149,11 @@ def _integers(keys: Array) -> Array:
     return lib.cast(keys, INT64) if lib.dtype_of(keys) is BOOL else keys
 
 
-def mended_table(solve: Solver, problem: Histogram, table: Array, is_proven: bool) -> Array:
-    lib = library(table)
-    if 0 in table.shape or (is_proven and not lib.xp.isnan(table.max())):
+def mended_table(solve: Solver, problem: Histogram, table: Array, unsure: Array) -> Array:
+    if 0 in table.shape or (unsure is not None and not unsure.item()):
         return table
     checked = replace(problem, inputs=tuple(replace(index, invalid="skip") for index in problem.inputs))
-    return mended(solve, as_scatter(solve, checked, table.shape[-1]), table.reshape(-1), is_proven).reshape(
+    return mended(solve, as_scatter(solve, checked, table.shape[-1]), table.reshape(-1), unsure).reshape(
         table.shape
     )
 

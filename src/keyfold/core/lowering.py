@@ -16,7 +16,7 @@ from keyfold.groups import Groups
 Lowered: TypeAlias = tuple[Spec, list[Buffers]]  # several if an axis is looped over
 
 
-def scatter(lib: Library, problem: Scatter, out: Array, arg: Array, exact: bool = False) -> Lowered:
+def scatter(lib: Library, problem: Scatter, out: Array, arg: Array) -> Lowered:
     index, gather, target, weights = problem.index, problem.gather, problem.target, problem.weights
     groups = index.values if isinstance(index.values, Groups) else None
     fresh, indices = type(target) is Fresh, () if groups else (index.values,)
@@ -50,7 +50,7 @@ def scatter(lib: Library, problem: Scatter, out: Array, arg: Array, exact: bool 
         fill_is_identity=fresh and fill_is_identity(reduce, fill),
         omit_nan=problem.omit_nan and lib.dtype_of(out).inexact,
         return_arg=problem.return_arg,
-        exact=exact,
+        exact=arg is not None and not problem.return_arg,
     )
     buffers = Buffers(lib, indices, out, problem.src, base, weights, arg, rows)
     if groups:
@@ -85,15 +85,20 @@ def dots(lib: Library, problem: Dots) -> Lowered:
     return spec, [Buffers(lib, (keys,), out, problem.left, weights=problem.right, gather=rows)]
 
 
-def histogram(lib: Library, problem: Histogram, measures: bool = False, exact: bool = False) -> Lowered:
+def histogram(lib: Library, problem: Histogram, measures: bool = False, unsure: Array = None) -> Lowered:
     """Its arrays are `([batch,] entries)`, and its result is `([batch,] bins)`."""
     bins, weights = math.prod([index.size for index in problem.inputs]), problem.weights
     keys = tuple(map(keys_of, problem.inputs))
     out = lib.empty(keys[0], (*keys[0].shape[:-1], bins), problem.dtype)
     src = None if weights is None else _rows(weights).operand(lib.layout(weights))
-    options = {"out": dense(problem.dtype, bins), "src": src, "measures": measures, "exact": exact}
+    options = {
+        "out": dense(problem.dtype, bins),
+        "src": src,
+        "measures": measures,
+        "exact": unsure is not None,
+    }
     return _of_keys("histogram", lib, problem.inputs, keys, fill_is_identity=True, **options), [
-        Buffers(lib, keys, out, weights)
+        Buffers(lib, keys, out, weights, arg=unsure)
     ]
 
 

@@ -95,7 +95,7 @@ class Spec:
     fill_is_identity: bool = False
     omit_nan: bool = False
     return_arg: bool = False
-    exact: bool = False  # a back end that `PROVES_SUMS` gives the correctly rounded sum, or else NaN
+    exact: bool = False  # give the correctly rounded sum; or else NaN, and set the one word of `arg`
     measures: bool = False  # `size` is a guess: find the extent of the index too
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 from keyfold.arrays import Array, is_tensor, library
 from keyfold.core import states
 from keyfold.core.dispatch import execute
+from keyfold.core.exact import distinct
 from keyfold.core.problem import Index, Ravel, Scatter
 from keyfold.core.reductions import AGGREGATIONS
 from keyfold.ops.aggregate import describe
@@ -69,10 +70,7 @@ class Accumulator:
         if problem.index.size <= _WHOLE_RATIO * problem.src.shape[0]:
             self._take_in(like, kind, states.state_of(execute, problem))
             return
-        keys = execute(Ravel((problem.index,)))
-        rows, keys = lib.xp.unique(keys, return_inverse=True)
-        if len(rows) and rows[0] < 0:
-            rows, keys = rows[1:], keys - 1
+        rows, keys = distinct(execute(Ravel((problem.index,))))
         problem.index = Index(keys, len(rows), "index", keys.shape, "skip", exact=problem.index.exact)
         new = states.state_of(execute, problem)
         both = states.merged(execute, like, [{name: each[rows] for name, each in self._state.items()}, new])

@@ -240,7 +240,7 @@ def _plan_table(spec: Spec, threads: int, strategy: str, reason: str) -> Plan:
 
     slices = fixed = 1
     if is_dense := strategy in ("table", "slices"):
-        exact = is_associative(spec.reduce, spec.term)
+        exact = spec.exact or is_associative(spec.reduce, spec.term)
         if reason is _FORCED:
             slices = 3 if strategy == "slices" else 1
         else:
@@ -313,7 +313,11 @@ def _plan_runs(spec: Spec, threads: int, reason: str) -> Plan:
     lanes = _lanes_for(
         spec,
         spec.width,
-        min(REGISTER_BYTES // short_state_bytes(spec), 128) if is_plain else 32 if spec.exact else 16,
+        min(REGISTER_BYTES // short_state_bytes(spec), 128)
+        if is_plain
+        else REGISTER_BYTES // 16
+        if spec.exact
+        else 16,
     )
     # Heads of one row are read together; batches that lie apart are not.
     batches = spec.batch if abs(spec.src.batch) <= abs(spec.src.entry) else 1

@@ -35,10 +35,10 @@ class Counts(Workload):
         return a.index.nbytes + a.weights.nbytes + a.weights.itemsize * self.bins
 
     def keyfold(self, a: Operands) -> Call:
-        index, weights, bins, invalid = a.index, _weights(a), self.bins, a.invalid
+        index, weights, bins, invalid, exact = a.index, _weights(a), self.bins, a.invalid, self.exact
         if not self.fixed:
             return lambda: kf.bincount(index, weights, bins, invalid=invalid)
-        return lambda: kf.bincount(index, weights, length=bins, invalid=invalid)
+        return lambda: kf.bincount(index, weights, length=bins, exact=exact, invalid=invalid)
 
 
 class SmallCounts(Counts):

@@ -75,19 +75,19 @@ class Rows(Workload):
         return a.src.nbytes + indices + outputs * math.prod(self.row) * a.src.itemsize
 
     def keyfold(self, a: Operands) -> Call:
-        src, index, dim, invalid = a.src, a.index, self.dim, a.invalid
+        src, index, dim, invalid, exact = a.src, a.index, self.dim, a.invalid, self.exact
         if self.route == "Groups":
             index = kf.group(index, self.size)
         if self.result == "new":
             reduce, size = self.reduce, self.size
-            return lambda: kf.aggregate(src, index, reduce, size=size, dim=dim, invalid=invalid)
+            return lambda: kf.aggregate(src, index, reduce, size=size, dim=dim, exact=exact, invalid=invalid)
         target, in_place = a.target, self.result == "in place"
         if self.route in ("sorted", "pos"):
             keys, pos = a.sorted_index, a.pos if self.route == "pos" else None
             add_sorted = kf.scatter_add_with_sorted_ if in_place else kf.scatter_add_with_sorted
-            return lambda: add_sorted(target, src, keys, pos, invalid=invalid)
+            return lambda: add_sorted(target, src, keys, pos, exact=exact, invalid=invalid)
         add = kf.index_add_ if in_place else kf.index_add
-        return lambda: add(target, dim, index, src, invalid=invalid)
+        return lambda: add(target, dim, index, src, exact=exact, invalid=invalid)
 
 
 class SmallRows(Rows):

@@ -104,12 +104,27 @@ class Vector:
     def is_finite(self) -> "Vector":
         return self.apply("fabs") < math.inf
 
-    def everywhere(self) -> "Vector":
-        """Whether every lane of this mask is set."""
-        packed = ir.IntType(self.lanes)
+    def anywhere(self, lanes: int) -> "Vector":
+        """Whether this mask is set in any of its first lanes."""
+        packed, mask = ir.IntType(lanes), self if lanes == self.lanes else self.section(0, lanes)
         return self.holding(
-            self.builder.icmp_unsigned("==", self.builder.bitcast(self.value, packed), packed(-1))
+            self.builder.icmp_unsigned("!=", self.builder.bitcast(mask.value, packed), packed(0))
         )
+
+    def __invert__(self) -> "Vector":
+        return self.holding(self.builder.not_(self.value))
+
+    def branch(self, rare: Callable[[], "Vector"], usual: Callable[[], "Vector"]) -> "Vector":
+        """As `choose` on one lane, but only the chosen value is computed."""
+        outcomes = []
+        with self.builder.if_else(self.value, likely=False) as branches:
+            for branch, emit in zip(branches, (rare, usual), strict=True):
+                with branch:
+                    outcomes.append((emit(), self.builder.block))
+        joined = self.builder.phi(outcomes[0][0].value.type)
+        for outcome, block in outcomes:
+            joined.add_incoming(outcome.value, block)
+        return outcomes[0][0].holding(joined)
 
     def choose(self, chosen: Any, otherwise: Any) -> "Vector":
         """For each lane of this mask, one of two values. One of them may be a number."""

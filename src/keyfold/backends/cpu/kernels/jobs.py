@@ -138,9 +138,12 @@ class Variant(NamedTuple):
     def order_bytes(self) -> int:
         return self.order.dtype.itemsize if self.order else 0
 
+    @property
+    def defined_lanes(self) -> int:
+        return self.cover.vectors * self.cover.lanes if self.cover else self.lanes
+
     def _vector_bytes(self, access: Access | None) -> int:
-        lanes = self.cover.vectors * self.cover.lanes if self.cover else self.lanes
-        return lanes * access.dtype.itemsize if access and access.step == "unit" else 0
+        return self.defined_lanes * access.dtype.itemsize if access and access.step == "unit" else 0
 
 
 @dataclass(slots=True)
@@ -201,7 +204,7 @@ class Job:
     base: Strided = field(default_factory=Strided)
     src: Strided = field(default_factory=Strided)
     weights: Strided = field(default_factory=Strided)
-    arg: int = 0  # laid out as `out`
+    arg: int = 0  # laid out as `out`; in an exact sum, one word that is set if an output is not proved
     split: Split = field(default_factory=Split)
     tables: Tables = field(default_factory=Tables)
     runs: Runs = field(default_factory=Runs)

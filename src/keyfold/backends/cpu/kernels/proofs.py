@@ -4,13 +4,14 @@ An output that cannot be proved becomes NaN, which sends it to the general metho
 """
 
 import math
-from typing import Any
 
 from keyfold.backends.cpu.codegen.convert import convert
 from keyfold.backends.cpu.codegen.memory import Number
 from keyfold.backends.cpu.codegen.vector import Vector
+from keyfold.backends.cpu.kernels.jobs import Variant
 from keyfold.backends.cpu.kernels.reducers import Reducer, State
-from keyfold.core.dtypes import FLOAT64, DType
+from keyfold.core.dtypes import FLOAT32, FLOAT64, UINT32, DType
+from keyfold.core.reductions import FLOAT32_TERMS, REDUCTIONS
 
 
 def _two_sum(a: Vector, b: Vector) -> tuple[Vector, Vector]:
@@ -25,9 +26,9 @@ class ProvenSum(Reducer):
 
     rounds = True
 
-    def __init__(self, term: DType, result: Any, divides: bool) -> None:
-        self.dtype, self.result, self.divides = FLOAT64, result, divides
-        self.planes = [FLOAT64] * (3 if term is FLOAT64 else 2)
+    def __init__(self, variant: Variant) -> None:
+        self.dtype, self.variant = FLOAT64, variant
+        self.planes = [FLOAT64] * (3 if variant.term is FLOAT64 else 2)
         self.identity = [-0.0] * len(self.planes)
 
     def lift(self, term: Number, position: Vector) -> State:
@@ -45,24 +46,74 @@ class ProvenSum(Reducer):
             lost = lost + error.apply("fabs") + b[2]
         return [high, low, a[2] + lost]
 
+    def add(self, sums: State, value: Vector) -> tuple[State, Vector]:
+        """All planes but the last with one more term, and in which lanes that lost nothing."""
+        *high, low = sums
+        if high:
+            high[0], value = _two_sum(high[0], value)
+        total = low + value
+        return [*high, total], (total - low).equals(value) & (total - value).equals(low)
+
     def finish(self, state: State, count: Vector) -> Number:
+        if len(state) == 3:
+            return [self._proven(state, count)]
+        # Below that count, rounding a quotient to float64 first cannot move it onto a tie.
+        divides, doubts = REDUCTIONS[self.variant.reduce].divides, state[1].differs(0)
+        doubts = doubts | (count > 1 << 27) if divides else doubts
+        return [
+            doubts.anywhere(self.variant.defined_lanes).branch(
+                lambda: state[0].is_finite().choose(self._proven(state, count), state[0]),
+                lambda: state[0] / convert(count, FLOAT64) if divides else state[0],
+            )
+        ]
+
+    def is_unsure(self, state: State, result: Vector) -> Vector:
+        """Narrower terms cannot overflow, so a sum of theirs that is NaN is right."""
+        return result.is_nan() if len(state) == 3 else result.is_nan() & ~state[0].is_nan()
+
+    def _proven(self, state: State, count: Vector) -> Vector:
+        assert self.variant.out
+        result = self.variant.out.dtype
         # The sum is within `doubt` of `value + rest`. The factor covers the rounding of `doubt` itself.
         value, rest = _two_sum(*state[:2]) if len(state) == 3 else (state[0], state[0].alike(0))
         doubt = state[-1] * 2
-        if self.divides:
+        if REDUCTIONS[self.variant.reduce].divides:
             value, rest, doubt = _quotient(value, rest, doubt, convert(count, FLOAT64))
-        if self.result is FLOAT64:
+        if result is FLOAT64:
             doubt = doubt.equals(0).choose(doubt, doubt + rest.apply("fabs") * 2.0**-51)
             low, high = value + (rest - doubt), value + (rest + doubt)
         else:
             doubt = doubt + rest.apply("fabs")
             doubt = doubt.equals(0).choose(doubt, doubt * 2 + value.apply("fabs") * 2.0**-51)
-            low, high = (
-                convert(convert(each, self.result), FLOAT64) for each in (value - doubt, value + doubt)
-            )
-        proven = low.equals(high).choose(low + 0.0, math.nan)
-        # Narrow terms cannot overflow, so an infinity is one of theirs.
-        return [proven if len(state) == 3 else state[0].is_finite().choose(proven, state[0])]
+            low, high = (convert(convert(each, result), FLOAT64) for each in (value - doubt, value + doubt))
+        return low.equals(high).choose(low, math.nan)
+
+
+class RangedSum(Reducer):
+    """A short sum of narrow terms, with the bits of their greatest and least magnitude that is not 0.
+
+    If those are close enough, float64 has lost nothing. That takes far less work than finding each error.
+    """
+
+    rounds = True
+
+    def __init__(self, source: DType) -> None:
+        self.dtype, self.planes, self.identity = FLOAT64, [FLOAT64, UINT32, UINT32], [-0.0, 0, -1]
+        digits = source.digits if source.inexact else FLOAT32.digits
+        self._exact_range = FLOAT64.digits - FLOAT32_TERMS.bit_length() - digits << 23
+
+    def lift(self, term: Number, position: Vector) -> State:
+        magnitude = term[0].apply("fabs").view(UINT32)
+        return [convert(term[0], FLOAT64), magnitude, magnitude - 1]
+
+    def merge(self, a: State, b: State) -> State:
+        return [a[0] + b[0], a[1].apply("umax", b[1]), a[2].apply("umin", b[2])]
+
+    def widened(self, state: State) -> State:
+        """As a `ProvenSum`."""
+        total, greatest, least = state
+        scale = (greatest - least > self._exact_range).choose(greatest, 0).view(FLOAT32)
+        return [total + 0.0, convert(scale, FLOAT64) * (FLOAT32_TERMS**2 * 2.0**-53)]
 
 
 def _quotient(value: Vector, rest: Vector, doubt: Vector, count: Vector) -> tuple[Vector, Vector, Vector]:

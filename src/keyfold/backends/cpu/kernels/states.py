@@ -20,7 +20,7 @@ from keyfold.backends.cpu.codegen.primitives import prefetch
 from keyfold.backends.cpu.codegen.records import WORD, read_field
 from keyfold.backends.cpu.codegen.vector import Vector, llvm_type
 from keyfold.backends.cpu.kernels.jobs import Job, Variant
-from keyfold.backends.cpu.kernels.proofs import ProvenSum
+from keyfold.backends.cpu.kernels.proofs import ProvenSum, RangedSum
 from keyfold.backends.cpu.kernels.reducers import Reducer, State, multiply, reducer_for
 from keyfold.core.dtypes import BFLOAT16, BOOL, FLOAT32, INT64, DType
 from keyfold.core.reductions import REDUCTIONS, accumulator_type, needs_hits
@@ -29,7 +29,8 @@ from keyfold.core.reductions import REDUCTIONS, accumulator_type, needs_hits
 def _reducer(variant: Variant, short: bool) -> Reducer:
     """A short state takes at most FLOAT32_TERMS terms, so that single precision may do for a sum."""
     if variant.exact:
-        return ProvenSum(variant.term, variant.out and variant.out.dtype, REDUCTIONS[variant.reduce].divides)
+        is_plain = short and variant.term is FLOAT32 and not variant.weights
+        return RangedSum(variant.src.dtype) if is_plain and variant.src else ProvenSum(variant)
     dtype = variant.term if short and variant.single else accumulator_type(variant.reduce, variant.term)
     return reducer_for(variant.reduce, dtype, variant.with_position)
 
@@ -58,7 +59,7 @@ class Emitter:
     """Writes the IR of one primitive, for states that are short or not."""
 
     def __init__(self, builder: Any, variant: Variant, job: Any, short: bool) -> None:
-        self.builder, self.variant, self.job = builder, variant, job
+        self.builder, self.variant, self.job, self.short = builder, variant, job, short
         self.reducer, self.planes = _reducer(variant, short), planes_of(variant, short)
         self.values = len(self.reducer.planes)  # the planes before the counter
 
@@ -95,8 +96,13 @@ class Emitter:
     def identity(self) -> State:
         return [self.constant(*pair) for pair in zip([*self.reducer.identity, 0], self.planes, strict=False)]
 
+    def widened(self, state: State) -> tuple["Emitter", State]:
+        """The same for long states, and this one's state as a long one."""
+        long = Emitter(self.builder, self.variant, self.job, short=False)
+        planes = self.reducer.widened(state[: self.values]) + state[self.values :]
+        return long, [convert(*pair) for pair in zip(planes, long.planes, strict=True)]
+
     def merge(self, a: State, b: State) -> State:
-        b = [convert(plane, dtype) for plane, dtype in zip(b, self.planes, strict=True)]
         counts = [a[-1] + b[-1]] if self.variant.counter else []
         return self.reducer.merge(a[: self.values], b[: self.values]) + counts
 
@@ -130,6 +136,10 @@ class Emitter:
     def write(self, state: State, hits: Vector, out: Vector, base: Vector, active: Vector) -> None:
         variant, reducer = self.variant, self.reducer
         assert variant.out and variant.base
+        # In single precision, the total of a mean could overflow with the old value.
+        if self.short and (variant.exact or (variant.includes_self and REDUCTIONS[variant.reduce].divides)):
+            long, state = self.widened(state)
+            return long.write(state, hits, out, base, active)
         count = convert(state[-1], INT64) if variant.counter else hits.repeated(variant.lanes)
         state = state[: self.values]
         if variant.counter or variant.knows_hits or needs_hits(variant.reduce, variant.includes_self):
@@ -144,11 +154,18 @@ class Emitter:
         elif REDUCTIONS[variant.reduce].is_linear and variant.term.inexact:
             state = [plane + 0.0 for plane in state]  # a sum starts from +0
         result = reducer.finish(state, count)
+        if isinstance(reducer, ProvenSum):
+            unsure = (reducer.is_unsure(state, result[0]) & ~untouched).anywhere(variant.defined_lanes)
+            with self.builder.if_then(unsure.value, likely=False):
+                store(self.builder, Access(INT64), Span(self.field("arg").value, WORD(0)), [hits.alike(1)])
         if reducer.rounds and variant.term.inexact and variant.out.dtype is not BFLOAT16:
             # Which of two NaNs survives an addition is up to the compiler. Rounding to bfloat16 does this.
             result = [part.is_nan().choose(math.nan, part) for part in result]
         # By way of single precision, so that redoing a vector changes only the lanes that overflowed.
         new = converted(converted(result, variant.term) if variant.single else result, variant.out.dtype)
+        if variant.exact:  # a zero is +0, even by underflow
+            bits = new[0].bits()
+            new = [(bits << 1).equals(0).choose(0, bits).view(new[0].dtype)]
         span = self.span("out", out, active)
         store(
             self.builder, variant.out, span, [untouched.choose(*pair) for pair in zip(old, new, strict=True)]
@@ -230,10 +247,8 @@ def merge(emit: Emitter, earlier: State, later: State) -> State:
 def may_have_overflowed(emit: Emitter, state: State) -> Vector:
     if not emit.variant.single:
         return Vector.constant(emit.builder, False, BOOL, 1)
-    cover = emit.variant.cover
-    lanes = cover.vectors * cover.lanes if cover else emit.variant.lanes
-    planes = [plane if lanes == plane.lanes else plane.section(0, lanes) for plane in state[: emit.values]]
-    return functools.reduce(Vector.__and__, (plane.is_finite() for plane in planes)).everywhere() ^ True
+    finite = functools.reduce(Vector.__and__, (plane.is_finite() for plane in state[: emit.values]))
+    return (~finite).anywhere(emit.variant.defined_lanes)
 
 
 @state_primitive("long")
@@ -255,11 +270,35 @@ def store_state(emit: Emitter, table: Vector, slot: Vector, state: State) -> Non
 
 
 @state_primitive()
+def add_to_slot(
+    emit: Emitter,
+    table: Vector,
+    slot: Vector,
+    batch: Vector,
+    entry: Vector,
+    row: Vector,
+    column: Vector,
+    active: Vector,
+) -> None:
+    builder, places, last = emit.builder, emit.slots(table, slot), emit.values - 1
+    held, term = [load(builder, *place)[0] for place in places], emit.term(batch, entry, row, column, active)
+    merged = emit.merge(held, term)
+    if isinstance(emit.reducer, ProvenSum):  # its last plane seldom changes, and would be one more miss
+        merged[:last], is_exact = emit.reducer.add(held[:last], term[0])
+        with builder.if_then((~is_exact).anywhere(is_exact.lanes).value, likely=False):
+            held[last] = load(builder, *places[last])[0]
+            store(builder, *places[last], [emit.merge(held, term)[last]])
+        del places[last], merged[last]
+    for place, plane in zip(places, merged, strict=True):
+        store(builder, *place, [plane])
+
+
+@state_primitive()
 def merge_into(
     emit: Emitter, table: Vector, slot: Vector, active: Vector, opens: Vector, state: State
 ) -> None:
     """Merge a short state into a table's long one, or if it `opens` the slots, into the identity."""
-    emit = Emitter(emit.builder, emit.variant, emit.job, short=False)
+    emit, state = emit.widened(state)
     partial = {"active": active.value, "cover": emit.variant.cover} if emit.variant.cover else {}
     places = [(access, span._replace(**partial)) for access, span in emit.slots(table, slot)]
     held = [load(emit.builder, *place)[0] for place in places]
@@ -270,7 +309,10 @@ def merge_into(
 
 @state_primitive()
 def prefetch_slot(emit: Emitter, table: Vector, slot: Vector) -> None:
-    for access, span in emit.slots(table, slot):
+    places = emit.slots(table, slot)
+    if emit.variant.exact:
+        del places[emit.values - 1]
+    for access, span in places:
         for offset in range(0, span.lanes * access.dtype.itemsize, 64):
             prefetch(
                 emit.builder, (), emit.builder.add(emit.builder.add(span.address, span.offset), WORD(offset))
@@ -296,9 +338,6 @@ def write(
 ) -> None:
     """Finish a state and store it as the outputs from `(batch, key, column)` on."""
     out, base = (emit.offset(name, batch, key, column) for name in ("out", "base"))
-    if emit.variant.includes_self and REDUCTIONS[emit.variant.reduce].divides:  # the total might overflow
-        emit = Emitter(emit.builder, emit.variant, emit.job, short=False)
-        state = [convert(*pair) for pair in zip(state, emit.planes, strict=True)]
     emit.write(state, hits, out, base, active)
 
 

@@ -13,10 +13,9 @@ from keyfold.backends.cpu.kernels.index import prefetch_bytes, read_keys, slice_
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Cursor, Job
 from keyfold.backends.cpu.kernels.states import (
     add_term,
-    load_state,
+    add_to_slot,
     prefetch_slot,
     short_identity,
-    store_state,
     write_at,
 )
 from keyfold.backends.cpu.kernels.table import close_table, follow_hot_key, open_table
@@ -81,9 +80,7 @@ def reduce_rows(job: Job, task: int, worker: int) -> int:
                 if variant.looks_ahead and variant.lanes > 1:
                     _prefetch_slot(job, table, slots[later], along)
                 if not variant.direct:
-                    state = load_state(job, table, slot + along)
-                    state = add_term(job, batch, entry, row, left + c, columns - c, state)
-                    store_state(job, table, slot + along, state)
+                    add_to_slot(job, table, slot + along, batch, entry, row, left + c, columns - c)
                 elif slot != NO_SLOT:
                     state = add_term(job, batch, entry, row, left + c, columns - c, short_identity(job))
                     write_at(job, slot + along * job.out.column, columns - c, 1, state)

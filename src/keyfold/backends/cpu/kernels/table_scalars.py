@@ -11,6 +11,7 @@ from keyfold.backends.cpu.kernels.index import key_of, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Cursor, Job
 from keyfold.backends.cpu.kernels.states import (
     add_term,
+    add_to_slot,
     load_state,
     merge,
     prefetch_slot,
@@ -152,9 +153,7 @@ def _add(job: Job, place: tuple[int, ...], key: int, column: int, turn: int, mod
             slot = key * SPARE_ROWS + turn
         else:
             slot = pick(key == hot, spares + turn, key) if mode == HOT else key
-        store_state(
-            job, table, slot, add_term(job, batch, entry, entry, column, 1, load_state(job, table, slot))
-        )
+        add_to_slot(job, table, slot, batch, entry, entry, column, 1)
 
 
 @inline
