@@ -28,6 +28,8 @@ from support import draw, draw_index
 @pytest.fixture(autouse=True)
 def afresh():
     forget()
+    for each in calls.everything:
+        each._patience = 1
 
 
 @contextlib.contextmanager

@@ -28,7 +28,9 @@ def test_a_run_reports_in_every_format(tmp_path, capsys):
         for option, end in [("json", "json"), ("markdown", "md"), ("plot", "png")]
     }
     options = [text for option, path in files.items() for text in (f"--{option}", str(path))]
-    chosen = "256 bins int64|1000 bins hot float32|x3 .*points.(, Groups)?$|Elements.*dim 1 sum"
+    chosen = (
+        "256 bins int64|counts: 1000 bins hot float32|ows: .*x3 .*points.(, Groups)?$|Elements.*dim 1 sum"
+    )
     assert main([*TINY, "--filter", chosen, *options]) == 0
 
     run = json.loads(files["json"].read_text())

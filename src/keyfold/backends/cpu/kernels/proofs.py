@@ -30,6 +30,9 @@ class ProvenSum(Reducer):
         self.dtype, self.variant = FLOAT64, variant
         self.planes = [FLOAT64] * (3 if variant.term is FLOAT64 else 2)
         self.identity = [-0.0] * len(self.planes)
+        # The planes that most additions change. Those of float32 values seldom have an error.
+        has_errors = variant.weights or (variant.src and variant.src.dtype.digits > FLOAT32.digits)
+        self.busy = len(self.planes) - 1 if has_errors else 1
 
     def lift(self, term: Number, position: Vector) -> State:
         value = convert(term[0], FLOAT64) + 0.0  # so that no term looks like the identity
@@ -47,7 +50,7 @@ class ProvenSum(Reducer):
         return [high, low, a[2] + lost]
 
     def add(self, sums: State, value: Vector) -> tuple[State, Vector]:
-        """All planes but the last with one more term, and in which lanes that lost nothing."""
+        """The busy planes with one more term, and in which lanes that lost nothing."""
         *high, low = sums
         if high:
             high[0], value = _two_sum(high[0], value)

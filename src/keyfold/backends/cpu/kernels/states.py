@@ -280,15 +280,18 @@ def add_to_slot(
     column: Vector,
     active: Vector,
 ) -> None:
-    builder, places, last = emit.builder, emit.slots(table, slot), emit.values - 1
+    builder, places = emit.builder, emit.slots(table, slot)
     held, term = [load(builder, *place)[0] for place in places], emit.term(batch, entry, row, column, active)
     merged = emit.merge(held, term)
-    if isinstance(emit.reducer, ProvenSum):  # its last plane seldom changes, and would be one more miss
-        merged[:last], is_exact = emit.reducer.add(held[:last], term[0])
+    if isinstance(emit.reducer, ProvenSum):  # each plane that is left alone saves a miss
+        busy = emit.reducer.busy
+        idle = slice(busy, emit.values)
+        merged[:busy], is_exact = emit.reducer.add(held[:busy], term[0])
         with builder.if_then((~is_exact).anywhere(is_exact.lanes).value, likely=False):
-            held[last] = load(builder, *places[last])[0]
-            store(builder, *places[last], [emit.merge(held, term)[last]])
-        del places[last], merged[last]
+            held[idle] = [load(builder, *place)[0] for place in places[idle]]
+            for place, plane in zip(places[idle], emit.merge(held, term)[idle], strict=True):
+                store(builder, *place, [plane])
+        del places[idle], merged[idle]
     for place, plane in zip(places, merged, strict=True):
         store(builder, *place, [plane])
 
@@ -310,8 +313,8 @@ def merge_into(
 @state_primitive()
 def prefetch_slot(emit: Emitter, table: Vector, slot: Vector) -> None:
     places = emit.slots(table, slot)
-    if emit.variant.exact:
-        del places[emit.values - 1]
+    if isinstance(emit.reducer, ProvenSum):
+        del places[emit.reducer.busy : emit.values]
     for access, span in places:
         for offset in range(0, span.lanes * access.dtype.itemsize, 64):
             prefetch(
