@@ -1,5 +1,6 @@
 """An `Accumulator` gives what one call on all of its batches would."""
 
+import copy
 import importlib
 import pickle
 import re
@@ -77,12 +78,19 @@ def test_a_product_does_not_overflow_between_batches():
     np.testing.assert_allclose(total.result(), [1e200, 1, 1, 1, 1, 1], rtol=1e-15)
 
 
+def test_a_conjugated_tensor():
+    total = kf.Accumulator(1)
+    total.add(torch.tensor([1j]).conj(), [0])
+    assert total.result() == -1j
+
+
 def test_results_and_merged_states_are_not_shared():
     first, second = kf.Accumulator(50), kf.Accumulator(50)
     first.add([1.0], [0])
     second.merge(first)
     before = second.result()
     second.add([1.0], [0])
+    copy.copy(second).add([1.0], [0])
     assert (first.result()[0], before[0], second.result()[0]) == (1, 1, 2)
 
 
@@ -101,8 +109,9 @@ def test_a_bad_batch_changes_nothing(size):
     ]:
         with pytest.raises(error, match=words):
             total.add(src, index)
-    with pytest.raises(ValueError, match="reduce"):
-        total.merge(kf.Accumulator(size, "mean"))
+    for name, value in {"reduce": "mean", "fill": 7, "dtype": "float32", "exact": True}.items():
+        with pytest.raises(ValueError, match=name):
+            total.merge(kf.Accumulator(size, **{name: value}))
     assert total.result().sum() == 3
 
 

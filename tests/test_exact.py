@@ -189,3 +189,34 @@ def test_accelerate():
             assert torch.ones(1).index_reduce(0, index, torch.full((3,), 2.0), "prod") == 8
         assert sums() == (0, 0)
     assert not call_settings.all_exact
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda one, index: kf.aggregate(one, index, exact=True),
+        lambda one, index: kf.bincount(index, one, exact=True),
+        lambda one, index: kf.index_add(torch.zeros(3), 0, index, one, exact=True),
+        lambda one, index: kf.scatter_add(torch.zeros(3), 0, index, one, exact=True),
+        lambda one, index: _at(torch.zeros(3, 1), index, one[None], exact=True)[:, 0],
+    ],
+)
+def test_the_gradient_of_a_broadcast_source(call):
+    for _ in range(3):
+        one = torch.ones((), requires_grad=True)
+        call(one, torch.arange(3)).backward(torch.tensor(HARD))
+        assert one.grad == 1
+
+
+def test_a_real_weight_makes_no_nan_of_a_complex_infinity():
+    src = np.array([np.inf, 3j, 1])
+    found = kf.aggregate(src, [0, 0, 0], "mean", weights=np.full(3, 2.0), nan="omit", exact=True)
+    assert found[0] == complex(np.inf, 2)
+
+
+def test_accelerate_covers_what_is_made_under_it():
+    with kf.accelerate(exact=True):
+        total, lazy = kf.Accumulator(1), kf.aggregate(da.from_array(array(HARD), 1), [0, 0, 0], size=1)
+    for term in HARD:
+        total.add([float(term)], [0])
+    assert total.result() == lazy.compute(scheduler="sync") == 1

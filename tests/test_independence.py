@@ -3,9 +3,11 @@
 import dask.array as da
 import numpy as np
 import pytest
+import torch
 from rationals import assert_same
 
 import keyfold as kf
+from keyfold.compat.torch_scatter import scatter_mean
 from support import array, draw
 
 
@@ -60,3 +62,13 @@ def test_a_nan_changes_no_other_column(rng, dtype):
     src[:, 7] = np.nan
     clean[:, 7] = np.nan
     assert_same(kf.aggregate(src, index, "mean"), clean)
+
+
+def test_one_group_is_summed_as_the_first_of_two(rng):
+    src, index = draw(rng, (100, 4, 8)).transpose(1, 0, 2), np.zeros(100, int)
+    assert_same(*(kf.aggregate(src, index, dim=1, size=size)[:, 0] for size in (1, 2)))
+
+
+def test_the_stand_ins_mean_into_a_target_does_not_overflow():
+    src = torch.full((2,), 3e38)
+    assert scatter_mean(src, torch.zeros(2, dtype=int), out=torch.zeros(1)) == src[0]

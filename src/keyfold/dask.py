@@ -21,7 +21,7 @@ from keyfold.arrays import Array, Shape, ndarrays
 from keyfold.core import exact, settings, states
 from keyfold.core.dispatch import execute, in_batches
 from keyfold.core.dtypes import INT64
-from keyfold.core.problem import Fresh, Histogram, Index, Problem, Scatter, keys_of
+from keyfold.core.problem import Fresh, Histogram, Index, Problem, Scatter, indices_of, keys_of
 from keyfold.core.reductions import accumulator_type, term_type
 from keyfold.core.states import State
 from keyfold.ops.arguments import replace_axis
@@ -62,6 +62,7 @@ class LazyArrays:
         return scalar[(None,) * len(shape)] if shape else scalar
 
     def solve(self, problem: Histogram | Scatter) -> da.Array:
+        indices_of(problem)[0].exact |= settings.all_exact
         return _histogram(problem) if isinstance(problem, Histogram) else _scatter(problem)
 
 

@@ -32,6 +32,8 @@ def merge_axes(dim: int, out: Layout, *inputs: Layout) -> Axes:
     """The `inputs` begin with the source and the index."""
     shape, spare = out.shape, []
     strides = [_strides(layout, dim, len(shape)) for layout in (out, *inputs)]
+    if shape[dim] == 1:  # merging across it would make the rows, and so the bits, depend on that length
+        strides.append(tuple(each * (axis < dim) for axis, each in enumerate(strides[0])))
     free = [axis for axis, length in enumerate(shape) if axis != dim and length != 1]
     while len(merged := _merged(shape, free, strides)) > 2:
         spare.append(min((axis for axes in merged for axis in axes), key=shape.__getitem__))

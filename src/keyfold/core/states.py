@@ -108,7 +108,9 @@ def counts_of(solve: Solver, problem: Scatter) -> Array:
     """It is also the pass that checks the index."""
     src, dim, lib = problem.src, problem.dim, library(problem.src)
     if problem.omit_nan and _result(problem).inexact:
-        return _summed(solve, problem, ~lib.xp.isnan(_products(problem, term_of(problem))))
+        term, isnan = term_of(problem), lib.xp.isnan
+        nan = isnan(_parts(problem)).any(-1) if term.kind == "c" else isnan(_products(problem, term))
+        return _summed(solve, problem, ~nan)
     shape = tuple(length if axis == dim else 1 for axis, length in enumerate(src.shape))
     return _summed(solve, problem, lib.broadcast(lib.scalar(src, True, BOOL), shape))
 
@@ -139,6 +141,19 @@ def exact_sums(solve: Solver, problems: Sequence[Scatter]) -> tuple[State, Itera
     return specials, ((place, sums(place)) for place in range(min(every), max(every) + 1))
 
 
+def _parts(problem: Scatter) -> Array:
+    """Of complex terms, along a last axis. A real weight makes no `inf * 0`."""
+    lib, weights = library(problem.src), problem.weights
+    x = lib.cast(problem.src, term_of(problem) if weights is None else COMPLEX128)
+    parts = [x.real, x.imag]
+    if weights is not None and lib.dtype_of(weights).kind == "c":
+        w = lib.cast(weights, COMPLEX128)
+        parts = [x.real * w.real - x.imag * w.imag, x.real * w.imag + x.imag * w.real]
+    elif weights is not None:
+        parts = [part * lib.cast(weights, FLOAT64) for part in parts]
+    return lib.xp.stack(parts, -1)
+
+
 def _exact_terms(problem: Scatter) -> digits.Terms:
     lib, term = library(problem.src), term_of(problem)
     xp, weights = lib.xp, problem.weights
@@ -146,14 +161,7 @@ def _exact_terms(problem: Scatter) -> digits.Terms:
         values, weights = lib.cast(problem.src, term), None if weights is None else lib.cast(weights, term)
         dropped = problem.omit_nan and xp.isnan(values if weights is None else values * weights)
     else:
-        x = lib.cast(problem.src, term if weights is None else COMPLEX128)
-        parts = [x.real, x.imag]
-        if weights is not None and lib.dtype_of(weights).kind == "c":
-            w = lib.cast(weights, COMPLEX128)
-            parts = [x.real * w.real - x.imag * w.imag, x.real * w.imag + x.imag * w.real]
-        elif weights is not None:
-            parts = [part * lib.cast(weights, FLOAT64) for part in parts]
-        values, weights = xp.stack(parts, -1), None
+        values, weights = _parts(problem), None
         dropped = problem.omit_nan and xp.isnan(values).any(-1)[..., None]
     if dropped is not False:
         values, weights = (None if each is None else xp.where(dropped, 0, each) for each in (values, weights))

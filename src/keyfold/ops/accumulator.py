@@ -1,14 +1,17 @@
 """A reduction whose terms arrive in batches, or lie in several processes."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from keyfold.arrays import Array, is_tensor, library
-from keyfold.core import states
+from keyfold.core import settings, states
 from keyfold.core.dispatch import execute
 from keyfold.core.exact import distinct
 from keyfold.core.problem import Index, Ravel, Scatter
-from keyfold.core.reductions import AGGREGATIONS
+from keyfold.core.reductions import AGGREGATIONS, REDUCTIONS
 from keyfold.ops.aggregate import describe
 from keyfold.ops.arguments import check_choice, check_exact, read_length
 
@@ -34,6 +37,7 @@ class Accumulator:
         check_choice(reduce, "reduce", AGGREGATIONS)
         check_choice(nan, "nan", ("propagate", "omit"))
         check_exact(exact, reduce)
+        exact = exact or (settings.all_exact and REDUCTIONS[reduce].can_be_exact)
         self._options: dict[str, Any] = {
             "size": read_length(size, "size"),
             "reduce": reduce,
@@ -41,6 +45,12 @@ class Accumulator:
             "nan": nan,
         }
         self._fill, self._dtype = fill, dtype
+        # What another must share to be merged. As text, NaN equals itself.
+        named = dtype if dtype is None or type(dtype).__module__ == "torch" else np.dtype(dtype).name
+        self._traits = self._options | {
+            "fill": str(fill if fill is None else complex(fill)),
+            "dtype": str(named).removeprefix("torch."),
+        }
         self._like: Any = None  # the first batch's problem, without its arrays
         self._kind: dict[str, Any] = {}  # what all batches must share
         self._state: states.State = {}
@@ -55,6 +65,9 @@ class Accumulator:
         invalid: str = "raise",
     ) -> None:
         """Take in a batch, at the cost of its entries. After an error nothing has changed."""
+        src, weights = (
+            each.resolve_conj().resolve_neg() if is_tensor(each) else each for each in (src, weights)
+        )
         rules: dict[str, Any] = {"ignore_index": ignore_index, "invalid": invalid}
         lib, lazy, problem = describe(
             src, index, weights=weights, fill=self._fill, dtype=self._dtype, **self._options, **rules
@@ -96,7 +109,7 @@ class Accumulator:
         """Take in all that `other` holds, and leave it as it is."""
         if not isinstance(other, Accumulator):
             raise TypeError(f"other must be an Accumulator, got {type(other).__name__}")
-        self._check_alike(other._options | other._kind)
+        self._check_alike(other._traits | other._kind)
         if other._like:
             copies = {name: library(each).copy(each) for name, each in other._state.items()}
             self._take_in(other._like, other._kind, copies)
@@ -116,7 +129,7 @@ class Accumulator:
             else {name: each.cpu() if is_tensor(each) else each for name, each in self._state.items()}
         )
         everyone: list[Any] = [None] * distributed.get_world_size(group)
-        distributed.all_gather_object(everyone, (self._options, kind, self._like, shapes, whole), group)
+        distributed.all_gather_object(everyone, (self._traits, kind, self._like, shapes, whole), group)
         for options, other, *_ in everyone:
             _check_same(options | other, everyone[0][0] | next((each[1] for each in everyone if each[1]), {}))
         if not (present := [each for each in everyone if each[2]]):
@@ -147,8 +160,11 @@ class Accumulator:
             raise ValueError("nothing has been added, so the shape and type are unknown; add an empty batch")
         return states.finished(execute, self._like, self._state)
 
+    def __copy__(self) -> "Accumulator":
+        return copy.deepcopy(self)  # `add` may write to the state
+
     def _check_alike(self, facts: dict[str, Any]) -> None:
-        _check_same(facts, self._options | self._kind)
+        _check_same(facts, self._traits | self._kind)
 
     def _take_in(self, like: Scatter, kind: dict[str, Any], state: states.State) -> None:
         merged = states.merged(execute, like, [self._state, state]) if self._like else state
@@ -158,6 +174,4 @@ class Accumulator:
 def _check_same(given: dict[str, Any], fixed: dict[str, Any]) -> None:
     for name in given.keys() & fixed.keys():
         if given[name] != fixed[name]:
-            raise ValueError(
-                f"the Accumulator's {name} is {fixed[name]}, but the new terms' is {given[name]}"
-            )
+            raise ValueError(f"the Accumulator's {name} is {fixed[name]}, but the other is {given[name]}")

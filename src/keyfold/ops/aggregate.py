@@ -32,6 +32,7 @@ from keyfold.ops.arguments import (
     read_index,
     read_keys,
     read_scalar,
+    repeated,
     replace_axis,
     with_default_size,
 )
@@ -108,7 +109,7 @@ def describe(
     keys = read_keys(lib, index, src, size, invalid, ignore_index, entries)
     keys.exact = bool(exact)
     if rows is None:
-        src = lib.broadcast(src, keys.shape)
+        src = repeated(lib, src, keys.shape, exact)
     if weights is not None and not is_literal(weights):
         weights = lib.adopt(weights, "weights", src)
     result = result or _default_type(lib, reduce, lib.dtype_of(src), weights, src)

@@ -1,5 +1,6 @@
 """Checks and conversions that the public functions share."""
 
+import math
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -10,7 +11,7 @@ from keyfold.arrays import Array, Library, is_array, library, ndarrays
 from keyfold.arrays.layout import overlaps_itself
 from keyfold.core.dispatch import solve
 from keyfold.core.dtypes import INT64, DType, is_lossless
-from keyfold.core.problem import Extent, Index, keys_of
+from keyfold.core.problem import Extent, Index, Take, keys_of
 from keyfold.core.reductions import REDUCTIONS
 from keyfold.groups import Groups, adopt_groups, entry_count, entry_keys
 
@@ -226,6 +227,16 @@ def with_default_size(lib: Library, index: Index, given: Any) -> Index:
         return index
     size = solve(lib, Extent(index), index.values)  # which checks it
     return Index(index.values, size, index.name, index.shape, "skip", index.ignore, exact=index.exact)
+
+
+def repeated(lib: Library, array: Array, shape: tuple[int, ...], exact: Any) -> Array:
+    """`array` broadcast. If it has a gradient that must be exact, keyfold sums that, and not PyTorch."""
+    if not (exact and getattr(array, "requires_grad", False) and lib.is_traced([array])):
+        return lib.broadcast(array, shape)
+    count = math.prod(array.shape)
+    places = lib.broadcast(lib.arange(array, count).reshape(array.shape), shape).reshape(-1)
+    index = Index(places, count, "index", places.shape, "skip", exact=True)
+    return solve(lib, Take(array.reshape(-1), 0, index), array).reshape(shape)
 
 
 def check_flat(index: Index) -> None:

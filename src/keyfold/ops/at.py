@@ -20,6 +20,7 @@ from keyfold.ops.arguments import (
     read_data,
     read_index,
     read_target,
+    repeated,
 )
 from keyfold.prepared.calls import prepared
 
@@ -60,7 +61,7 @@ def at(
     keys = given if all(key.shape == given[0].shape for key in given) else _broadcast_indices(lib, given)
     shape = tuple(keys[0].shape)
     row = tuple(view.shape[len(keys) :])
-    src = _line_up(lib, src, shape, row, place)
+    src = _line_up(lib, src, shape, row, place, exact)
     keys = [flattened(key) for key in keys]
     if len(keys) == 1:
         keys[0].exact = bool(exact)
@@ -135,7 +136,9 @@ def _broadcast_indices(lib: Library, keys: list[Index]) -> list[Index]:
     ]
 
 
-def _line_up(lib: Library, src: Array, shape: tuple[int, ...], row: tuple[int, ...], place: int) -> Array:
+def _line_up(
+    lib: Library, src: Array, shape: tuple[int, ...], row: tuple[int, ...], place: int, exact: bool
+) -> Array:
     """The values as one row for each entry. They come shaped as `array[indices]`, or broadcast to that."""
     terms = (*row[:place], *shape, *row[place:])
     if src.ndim > len(terms) or any(
@@ -144,7 +147,7 @@ def _line_up(lib: Library, src: Array, shape: tuple[int, ...], row: tuple[int, .
         raise ValueError(f"values of shape {tuple(src.shape)} do not broadcast to {terms}")
     end = place + len(shape)
     axes = [*range(place, end), *range(place), *range(end, len(terms))]
-    src = _permuted(lib, src if src.shape == terms else lib.broadcast(src, terms), axes)
+    src = _permuted(lib, src if src.shape == terms else repeated(lib, src, terms, exact), axes)
     return src if len(shape) == 1 else src.reshape(math.prod(shape), *row)
 
 

@@ -18,6 +18,7 @@ from keyfold.ops.arguments import (
     read_index,
     read_length,
     read_target,
+    repeated,
 )
 from keyfold.prepared.calls import prepared
 from keyfold.prepared.symbols import greatest
@@ -88,7 +89,7 @@ def bincount(
             raise TypeError(f"dtype is {result}, but out has type {lib.dtype_of(out)}")
         result = lib.dtype_of(out)
     if weights is not None:
-        weights = _read_weights(lib, weights, like, first.shape, result)
+        weights = _read_weights(lib, weights, like, first.shape, result, exact)
     result = _result_type(lib, weights, result)
     dims = _read_dims(dim, len(first.shape))
     grows = sizes is None and not isinstance(input, Groups)
@@ -122,7 +123,7 @@ def _fixed_sizes(count: int, joint: bool, length: Any, out: Array, least: int) -
 
 
 def _read_weights(
-    lib: Library, value: Any, like: Array, shape: tuple[int, ...], result: DType | None
+    lib: Library, value: Any, like: Array, shape: tuple[int, ...], result: DType | None, exact: bool
 ) -> Array:
     if result is not None and is_literal(value):
         weights = read_data(lib, value, "weights", like, result)
@@ -132,7 +133,7 @@ def _read_weights(
         return weights
     if weights.ndim:
         raise ValueError(f"weights has shape {tuple(weights.shape)}, but input has {tuple(shape)}")
-    return lib.broadcast(weights, shape)
+    return repeated(lib, weights, shape, exact)
 
 
 def _result_type(lib: Library, weights: Array, result: DType | None) -> DType:

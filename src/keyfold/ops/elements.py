@@ -16,6 +16,7 @@ from keyfold.ops.arguments import (
     read_index,
     read_source,
     read_target,
+    repeated,
     replace_axis,
 )
 from keyfold.prepared.calls import prepared
@@ -132,7 +133,7 @@ def _scatter(
     elif len(shape) != target.ndim:
         raise ValueError(f"index of shape {tuple(keys.shape)} must have the rank of input, {whole.ndim}")
     elif not src.ndim:
-        src = lib.broadcast(src, shape)
+        src = repeated(lib, src, shape, exact)
     elif src.shape != shape:
         if src.ndim != len(shape) or any(have < need for have, need in zip(src.shape, shape, strict=True)):
             raise ValueError(f"index of shape {tuple(shape)} does not fit in src of shape {tuple(src.shape)}")

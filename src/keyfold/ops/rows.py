@@ -22,6 +22,7 @@ from keyfold.ops.arguments import (
     read_scalar,
     read_source,
     read_target,
+    repeated,
     replace_axis,
 )
 from keyfold.prepared.calls import prepared
@@ -154,7 +155,7 @@ def _index_reduce(
     if keys.shape:
         check_flat(keys)
     shape = replace_axis(target.shape, dim, _length(keys))
-    src = _fit(lib, src, "source", shape)
+    src = _fit(lib, src, "source", shape, exact)
     weights = (
         None if isinstance(alpha, int | np.integer) and alpha == 1 else _read_alpha(lib, alpha, target, dtype)
     )
@@ -198,7 +199,7 @@ def _add_sorted(
         if gather.shape != keys.shape:
             raise ValueError(f"pos has shape {tuple(gather.shape)}, but sorted_index has {tuple(keys.shape)}")
         gather = flattened(gather)
-    src = _fit(lib, src, "value", (_length(keys) if gather is None else gather.size, *row))
+    src = _fit(lib, src, "value", (_length(keys) if gather is None else gather.size, *row), exact)
     keys = flattened(keys)
     keys.ascends = not isinstance(sorted_index, Groups)
     out = solve(lib, Scatter(target, 0, keys, src, "sum", True, in_place, gather), target, src)
@@ -209,11 +210,11 @@ def _length(index: Index) -> int:
     return math.prod(index.shape)
 
 
-def _fit(lib: Library, src: Array, name: str, shape: tuple[int, ...]) -> Array:
+def _fit(lib: Library, src: Array, name: str, shape: tuple[int, ...], exact: bool) -> Array:
     if src.shape == shape:
         return src
     if not src.ndim:
-        return lib.broadcast(src, shape)
+        return repeated(lib, src, shape, exact)
     if src.shape == (0,) and 0 in shape:  # an empty list
         return src.reshape(shape)
     raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(src.shape)}")

@@ -145,7 +145,8 @@ def _reduce(
         (kf.scatter_reduce_ if keys.is_elementwise else kf.index_reduce_)(out, dim, keys, src, how)
     elif how == "mean":  # `out` joins the sum, but not the count
         inexact = tensors.dtype_of(out).inexact
-        wide = steps.widen(out) if inexact else out.to(torch.int64)
+        widest = torch.float64 if out.is_cpu or out.is_cuda else torch.float32  # so that no sum overflows
+        wide = out.to(torch.promote_types(out.dtype, widest) if inexact else torch.int64)
         sums = (kf.scatter_add if keys.is_elementwise else kf.index_add)(wide, dim, keys, src)
         count = _shared.count(src, dim, keys).clamp(min=1)
         out.copy_(sums.div(count, rounding_mode=None if inexact else rounding))
