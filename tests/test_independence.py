@@ -7,6 +7,7 @@ import torch
 from rationals import assert_same
 
 import keyfold as kf
+from keyfold.backends.cpu.codegen.machine import IS_X86
 from keyfold.compat.torch_scatter import scatter_mean
 from support import array, draw
 
@@ -72,3 +73,16 @@ def test_one_group_is_summed_as_the_first_of_two(rng):
 def test_the_stand_ins_mean_into_a_target_does_not_overflow():
     src = torch.full((2,), 3e38)
     assert scatter_mean(src, torch.zeros(2, dtype=int), out=torch.zeros(1)) == src[0]
+
+
+@pytest.mark.skipif(not IS_X86, reason="only there is the processor asked about overflow")
+@pytest.mark.parametrize("count", [4, 200_000])
+def test_a_float64_sum_does_not_overflow(count):
+    src, index = np.repeat([1e308, -1e308], [count // 2 + 1, count // 2]), np.zeros(count + 1, int)
+    for _ in range(3):
+        kf.aggregate(src * 0, index)
+        assert kf.aggregate(src, index)[0] == kf.bincount(index, src)[0] == 1e308
+    rows = np.stack([src, abs(src), src * np.inf], 1)
+    assert_same(kf.aggregate(rows, index), np.array([[1e308, np.inf, np.nan]]))
+    assert kf.index_reduce(abs(src[:1]), 0, index, abs(src), "mean") == 1e308
+    assert kf.aggregate(src * 1j, kf.group(index)) == 1e308j

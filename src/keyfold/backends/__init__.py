@@ -30,7 +30,8 @@ class Backend(Protocol):
 
         In place, all is checked, compiled and allocated before anything is written. A bad index raises
         `BadData` or, where the spec does not wait, asserts on the device. Gives the largest value that is not
-        dropped, plus one, for an "extent"; and for a spec that `measures`, the same or else None.
+        dropped, plus one, for an "extent"; and for a spec that `measures`, the same or else None. Any other
+        sum may give True, if outputs that are not finite may have overflowed on the way.
         """
 
     def guess_length(self, spec: Spec, counts: bool, sampled: Callable[[int], int]) -> int:

@@ -117,7 +117,8 @@ def _scatter(lib: Library, backend: Backend, problem: Scatter) -> Any:
         _run(backend, lowering.scatter(lib, problem, out, unsure))
         return lib.step(exact.mended, _unforced, problem, out, unsure)
     arg = lib.full(out, out.shape, -1, INT64) if problem.return_arg else None
-    _run(backend, lowering.scatter(lib, problem, out, arg))
+    if _run(backend, lowering.scatter(lib, problem, out, arg)):
+        return lib.step(exact.mended, _unforced, problem, out, True)
     return out if arg is None else (out, arg)
 
 
@@ -191,16 +192,17 @@ def _histogram(lib: Library, backend: Backend, problem: Histogram) -> Array:
     is_exact = problem.weights is not None and _wants_exact(problem.inputs[0], problem.dtype)
     unsure = _unsure_flag(lib, backend, problem.weights, problem.dtype) if is_exact else None
     if problem.grows:
-        table = _count_to_extent(lib, backend, problem, unsure)
+        table, overflowed = _count_to_extent(lib, backend, problem, unsure)
     else:
-        table = _filled(backend, lowering.histogram(lib, problem, unsure=unsure)).out
-    if is_exact:
-        table = lib.step(exact.mended_table, _unforced, problem, table, unsure)
+        lowered = lowering.histogram(lib, problem, unsure=unsure)
+        table, overflowed = lowered[1][0].out, _run(backend, lowered)
+    if is_exact or overflowed:
+        table = lib.step(exact.mended_table, _unforced, problem, table, unsure if is_exact else True)
     bins = table.shape[-1:] if problem.grows else [index.size for index in problem.inputs]
     return table if table.ndim == len(batch) + len(bins) else table.reshape(*batch, *bins)
 
 
-def _count_to_extent(lib: Library, backend: Backend, problem: Histogram, unsure: Array) -> Array:
+def _count_to_extent(lib: Library, backend: Backend, problem: Histogram, unsure: Array) -> tuple[Array, Any]:
     """Where the back end can guess the length, one pass both counts and finds the largest value."""
     (index,), length = problem.inputs, None
 
@@ -218,11 +220,11 @@ def _count_to_extent(lib: Library, backend: Backend, problem: Histogram, unsure:
         table, length = counted(guess, "raise", True)
         if length is not None and length <= table.shape[-1]:
             used = table[..., : greatest(length, index.size)]
-            return used if table.ndim == 1 and 8 * length > 7 * guess else lib.copy(used)
+            return used if table.ndim == 1 and 8 * length > 7 * guess else lib.copy(used), False
     length = _extent(lib, backend, Extent(index)) if length is None else length
     if length > MAX_BINS:
         raise BadData
-    return counted(length, "skip", False)[0]
+    return counted(length, "skip", False)
 
 
 def _extent(lib: Library, backend: Backend, problem: Extent) -> int:

@@ -41,16 +41,20 @@ def _flat_keys(solve: Solver, index: Index, dim: int) -> Array:
 
 @np.errstate(all="ignore")
 def mended(solve: Solver, problem: Scatter, out: Array, unsure: Array) -> Array:
-    """`out`, the result of an ordinary pass that has checked the problem, with exact values."""
+    """`out`, the result of an ordinary pass that has checked the problem, with exact values.
+
+    All are made again if `unsure` is None; and otherwise, if it is true, those that are not finite.
+    """
     lib, dim, elementwise = library(out), problem.dim, problem.index.is_elementwise
     xp, view = lib.xp, _along(out, dim)
-    if 0 in out.shape or (unsure is not None and not unsure.item()):
+    if 0 in out.shape or (unsure is not None and not unsure):
         return out
     keys = _flat_keys(solve, replace(problem.index, invalid="skip"), dim)
     rows: Any = problem.gather and _flat_keys(solve, replace(problem.gather, invalid="skip"), 0)
     wanted = keys >= 0 if rows is None else (keys >= 0) & (rows >= 0)
     if unsure is not None:
-        marked = xp.isnan(view).reshape(-1) if elementwise else xp.isnan(view).reshape(len(view), -1).any(1)
+        marked = ~xp.isfinite(view)
+        marked = marked.reshape(-1) if elementwise else marked.reshape(len(view), -1).any(1)
         wanted &= solve(Take(marked, 0, _own(keys, len(marked))))
     (entries,) = xp.where(wanted)
     outputs, keys = xp.unique(keys[entries], return_inverse=True)
@@ -85,7 +89,7 @@ def mended(solve: Solver, problem: Scatter, out: Array, unsure: Array) -> Array:
                 replace(terms, index=each, src=picked(problem.target, outputs, columns), weights=None)
             )
         made = states.exactly_rounded(*states.exact_sums(solve, batches), counts + len(batches) - 1, terms)
-        made = xp.where(counts > 0, made, first)
+        made = xp.where((counts > 0) if unsure is None else (counts > 0) & ~xp.isfinite(first), made, first)
         if elementwise:
             view[xp.unravel_index(outputs, view.shape)] = made[:, 0]
         else:
@@ -150,7 +154,7 @@ def _integers(keys: Array) -> Array:
 
 
 def mended_table(solve: Solver, problem: Histogram, table: Array, unsure: Array) -> Array:
-    if 0 in table.shape or (unsure is not None and not unsure.item()):
+    if 0 in table.shape or (unsure is not None and not unsure):
         return table
     checked = replace(problem, inputs=tuple(replace(index, invalid="skip") for index in problem.inputs))
     return mended(solve, as_scatter(solve, checked, table.shape[-1]), table.reshape(-1), unsure).reshape(

@@ -6,7 +6,9 @@ from typing import Any
 from keyfold.backends.cpu.launch import blocked, index, segmented, sort, table, take
 from keyfold.backends.cpu.launch.job import Run
 from keyfold.backends.cpu.plan import Plan, guess_length, plan
+from keyfold.core.dtypes import FLOAT64
 from keyfold.core.errors import BadData
+from keyfold.core.reductions import REDUCTIONS
 from keyfold.core.spec import Buffers
 
 __all__ = ["NAME", "guess_length", "plan", "run"]
@@ -16,13 +18,18 @@ PROVES_SUMS = KEEPS_EXPONENTS = True
 
 
 def run(plan: Plan, buffers: Sequence[Buffers]) -> Any:
-    call, result = Run(plan.spec.device, plan.spec.in_place, is_whole=len(buffers) == 1), None
+    spec, result, overflowed = plan.spec, None, False
+    call = Run(spec.device, spec.in_place, is_whole=len(buffers) == 1)
+    is_sum = spec.kind in ("scatter", "histogram") and REDUCTIONS[spec.reduce].is_linear
+    may_overflow = is_sum and spec.term.real is FLOAT64 and not spec.exact  # nothing wider holds them
     for each in buffers:
-        result = _LAUNCHERS[plan.spec.kind](call, plan, each)
-        if not plan.spec.in_place:
+        result = _LAUNCHERS[spec.kind](call, plan, each)
+        if not spec.in_place:
+            overflowed |= may_overflow and any(call.status(job, "overflowed") for job in call.launched)
             call.owners.clear()
+            call.launched.clear()
     call.write_all()
-    return result
+    return (None if spec.measures else True) if overflowed else result
 
 
 def _scatter(call: Run, plan: Plan, buffers: Buffers) -> None:

@@ -29,7 +29,8 @@ class Status:
     bad: int = 0
     highest: int = -1  # key seen
     long_runs: int = 0  # there are some, left for the next kernel
-    overflows: int = 0  # a sum in single precision is not finite, and there is no kernel to redo it
+    overflowed: int = 0  # the processor says so of some operation
+    needs_redo: int = 0  # a sum in single precision is not finite, and there is no kernel to redo it
 
 
 @dataclass(slots=True)
@@ -87,6 +88,7 @@ class Variant(NamedTuple):
     omits_nan: bool = False
     with_position: bool = False  # or for a product, with its exponent
     exact: bool = False
+    paired: bool = False  # the first two planes lie side by side, in one cache line
     single: bool = False  # a short state keeps the terms' single precision
     src: Access | None = None  # without it every term is 1
     weights: Access | None = None

@@ -124,7 +124,7 @@ def redo_chunk(
 def _redo(job: Job, batch: int, start: int, stop: int, left: int, right: int, key: int, table: int) -> int:
     if job.stage:
         return call(job.stage, job, batch, start, stop, left, right, key, table)
-    job.status.overflows = 1
+    job.status.needs_redo = 1
     return 0
 
 

@@ -22,7 +22,7 @@ from keyfold.backends.cpu.codegen.vector import Vector, llvm_type
 from keyfold.backends.cpu.kernels.jobs import Job, Variant
 from keyfold.backends.cpu.kernels.proofs import ProvenSum, RangedSum
 from keyfold.backends.cpu.kernels.reducers import Reducer, State, multiply, reducer_for
-from keyfold.core.dtypes import BFLOAT16, BOOL, FLOAT32, INT64, DType
+from keyfold.core.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64, DType
 from keyfold.core.reductions import REDUCTIONS, accumulator_type, needs_hits
 
 
@@ -124,13 +124,18 @@ class Emitter:
             state = [nan.choose(*pair) for pair in zip(self.identity(), state, strict=True)]
         return state
 
-    def slots(self, table: Vector, slot: Vector) -> list[tuple[Access, Span]]:
+    def slots(self, table: Vector, slot: Vector, planar: bool = False) -> list[tuple[Access, Span]]:
         places, capacity = [], self.field("tables.capacity")
         for plane in self.planes:
             places.append(
                 (Access(plane), Span(table.value, (slot * plane.itemsize).value, self.variant.lanes))
             )
             table = table + capacity * plane.itemsize
+        if self.variant.paired and not planar:
+            first = places[0][1]._replace(stride=WORD(16))
+            places[:2] = [
+                (Access(FLOAT64, "any"), first._replace(offset=(slot * 16 + at).value)) for at in (0, 8)
+            ]
         return places
 
     def write(self, state: State, hits: Vector, out: Vector, base: Vector, active: Vector) -> None:
@@ -314,7 +319,7 @@ def merge_into(
 def prefetch_slot(emit: Emitter, table: Vector, slot: Vector) -> None:
     places = emit.slots(table, slot)
     if isinstance(emit.reducer, ProvenSum):
-        del places[emit.reducer.busy : emit.values]
+        del places[1 if emit.variant.paired else emit.reducer.busy : emit.values]
     for access, span in places:
         for offset in range(0, span.lanes * access.dtype.itemsize, 64):
             prefetch(
@@ -326,7 +331,7 @@ def prefetch_slot(emit: Emitter, table: Vector, slot: Vector) -> None:
 def clear(emit: Emitter, table: Vector, slots: Vector) -> None:
     """Set the first `slots` slots of a table, rounded up to whole cache lines, to the identity."""
     for (access, span), number in zip(
-        emit.slots(table, slots.alike(0)), [*emit.reducer.identity, 0], strict=False
+        emit.slots(table, slots.alike(0), planar=True), [*emit.reducer.identity, 0], strict=False
     ):
         lanes = 64 // access.dtype.itemsize
         line = Vector.constant(emit.builder, number, access.dtype, lanes)

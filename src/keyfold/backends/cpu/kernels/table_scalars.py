@@ -110,7 +110,7 @@ def _add_groups(job: Job, cursor: Cursor, line: int, group: int, right: int, lim
         if not variant.elementwise and job.split.revisits:
             prefetch(base_ahead + min(group, job.size) * job.base.entry)
         # The processor overlaps so short a loop's misses by itself, unless they are few and go to memory.
-        if job.split.looks_ahead and (variant.direct or mode == HOT):
+        if job.split.looks_ahead and (variant.direct or variant.exact or mode == HOT):
             _prefetch_slots(job, cursor, line, group, right if variant.elementwise else job.entries)
         for turn in range(SPARE_ROWS):
             key = _read(job, line, group + turn)

@@ -12,7 +12,7 @@ from keyfold.backends.cpu.codegen.primitives import (
 from keyfold.backends.cpu.codegen.records import offset_of
 from keyfold.backends.cpu.kernels.jobs import BLOCK, Cursor, Job, Status
 
-_IEEE_MODE = 0x1F80
+_IEEE_MODE, _OVERFLOW = 0x1F80, 8  # in x86's MXCSR
 
 new_cursor = stack_record(Cursor)
 _status_at = record_at(Status)
@@ -47,7 +47,8 @@ def work(status: Status) -> int:
             break
         for task in range(first, min(first + status.grain, status.tasks)):
             call(status.kernel, status, task, worker)
-    swap_float_mode(mode)
+    if swap_float_mode(mode) & _OVERFLOW:
+        status.overflowed = 1
     return 0
 
 

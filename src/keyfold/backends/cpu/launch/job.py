@@ -26,6 +26,7 @@ class Run:
         self.owners: list[Any] = []
         self._device, self._in_place, self._effects = device, in_place, effects.get()
         self._writes: list[Words] = []
+        self.launched: list[int] = []
 
     def scratch(self, size: int) -> int:
         return self._kept(*self._effects.memory(size))
@@ -59,6 +60,7 @@ class Run:
     def launch(self, job: Words) -> int:
         if (address := self.attempt(job)) is None:
             raise BadData
+        self.launched.append(address)
         return address
 
     def status(self, address: int, name: str) -> int:

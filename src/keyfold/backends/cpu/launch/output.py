@@ -88,6 +88,7 @@ class Output:
             counter=terms.counter,
             with_position=terms.with_position,
             exact=terms.exact,
+            paired=terms.paired,
             wide=columns is not None,
             hashes=hashes,
             elementwise=hashes and self._spec.is_elementwise,

@@ -65,12 +65,12 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
     if terms.single and redoes:
         job.stage = compiled(kernels.redo_chunk, short)
 
-    def overflowed(done: int) -> bool:
-        return terms.single and not redoes and bool(call.status(done, "overflows"))
+    def needs_redo(done: int) -> bool:
+        return terms.single and not redoes and bool(call.status(done, "needs_redo"))
 
     done = call.write(call.job(kernels.reduce_short_runs, short, tasks, threads, job))
-    if overflowed(done) or spec.entries <= FLOAT32_TERMS:
-        return not overflowed(done)
+    if needs_redo(done) or spec.entries <= FLOAT32_TERMS:
+        return not needs_redo(done)
     if spec.in_place:  # nothing has run yet
         count = threads_for(8 * least(spec.size, spec.entries), threads)
         done = call.launch(call.job(kernels.find_long_runs, None, count, count, job))
@@ -84,7 +84,7 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
     done = call.write(call.job(kernels.reduce_long_runs, terms, tasks, threads, job))
     if spec.in_place or call.status(done, "long_runs"):
         call.write(call.job(kernels.merge_pieces, None, tasks, threads, job))
-    return not overflowed(done)
+    return not needs_redo(done)
 
 
 def _vectors_for(spec: Spec, narrowest: int, widest: int) -> tuple[int, Cover | None]:

@@ -9,7 +9,7 @@ from keyfold.backends.cpu.launch.index import check, reader, readers_of, reading
 from keyfold.backends.cpu.launch.job import Run, sliced
 from keyfold.backends.cpu.launch.output import Output, addresses_of, tables_of, terms_variant
 from keyfold.backends.cpu.plan import Plan, with_operands
-from keyfold.core.dtypes import position_type
+from keyfold.core.dtypes import FLOAT64, position_type
 from keyfold.core.reductions import needs_hits
 from keyfold.core.spec import Buffers, Spec
 from keyfold.prepared.symbols import ceil_div, greatest
@@ -101,6 +101,7 @@ def _variant(plan: Plan, split: Split, operands: Spec | None = None) -> Variant:
         filters=split.owners > 1,
         hashes=plan.strategy == "hash",
         direct=direct,
+        paired=spec.exact and lanes == 1 and bool(spec.src and spec.src.dtype is FLOAT64),
     )
 
 
