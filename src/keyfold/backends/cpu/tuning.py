@@ -16,6 +16,8 @@ NEAR_CACHE_BYTES = 1 << 20
 FAR_CACHE_BYTES = 16 << 20
 # Rows are asked for this far ahead: what memory delivers to a core in the time of a few misses.
 LOOKAHEAD_BYTES = 12 << 10
+# The rows of so small a source are in some cache, and asking for them costs more than waiting.
+UNASKED_BYTES = 4 << 20
 # From this many entries on, a pass to find a histogram's length costs more than a sample and spare bins.
 GUESS_FROM, SAMPLE = 1 << 17, 1024
 # With this many terms a slot, clearing and merging one more table is a small part of filling it.

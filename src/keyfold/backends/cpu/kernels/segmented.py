@@ -59,6 +59,9 @@ def reduce_short_runs(job: Job, task: int, worker: int) -> int:
                 for strip in strips:
                     left, right = _edge(job, strip), _edge(job, strip + 1)
                     prefetch_output(job, head, coming, left)
+                    if stop == start:  # apart, so that the usual write need not choose lane by lane
+                        write(job, head, key, left, right - left, 0, short_identity(job))
+                        continue
                     state = _chunk(job, head, start, stop, left, right, short_identity(job))
                     if rarely(may_have_overflowed(job, state)):
                         if _redo(job, head, start, stop, left, right, key, 0):
@@ -135,13 +138,21 @@ def _edge(job: Job, strip: int) -> int:
 
 @inline
 def _chunk(job: Job, batch: int, start: int, stop: int, column: int, right: int, state: Any) -> Any:
-    for position in range(start, stop):
-        if job.variant.looks_ahead:
+    if job.variant.looks_ahead and job.runs.lookahead:
+        for position in range(start, stop):
             _prefetch_term(job, batch, position, column, right)
-        entry = _entry(job, position)
-        row = _row(job, position if job.variant.gather_is_sorted else entry)
-        state = add_term(job, batch, entry, row, column, right - column, state)
+            state = _add(job, batch, position, column, right, state)
+    else:  # a loop of its own, since so little work would feel one more test
+        for position in range(start, stop):
+            state = _add(job, batch, position, column, right, state)
     return state
+
+
+@inline
+def _add(job: Job, batch: int, position: int, column: int, right: int, state: Any) -> Any:
+    entry = _entry(job, position)
+    row = _row(job, position if job.variant.gather_is_sorted else entry)
+    return add_term(job, batch, entry, row, column, right - column, state)
 
 
 @inline

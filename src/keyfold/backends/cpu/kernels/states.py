@@ -163,11 +163,16 @@ class Emitter:
             unsure = (reducer.is_unsure(state, result[0]) & ~untouched).anywhere(variant.defined_lanes)
             with self.builder.if_then(unsure.value, likely=False):
                 store(self.builder, Access(INT64), Span(self.field("arg").value, WORD(0)), [hits.alike(1)])
-        if reducer.rounds and variant.term.inexact and variant.out.dtype is not BFLOAT16:
-            # Which of two NaNs survives an addition is up to the compiler. Rounding to bfloat16 does this.
+        if variant.single:  # so that redoing a vector changes only the lanes that overflowed
+            result = converted(result, variant.term)
+        elif variant.out.dtype.real is FLOAT32:
+            result = converted(result, variant.out.dtype)
+        # Which of two NaNs survives an addition is up to the compiler. Rounding to bfloat16 settles that,
+        # and a short sum in single precision that gets here is finite.
+        is_settled = variant.out.dtype is BFLOAT16 or (self.short and variant.single)
+        if reducer.rounds and variant.term.inexact and not is_settled:
             result = [part.is_nan().choose(math.nan, part) for part in result]
-        # By way of single precision, so that redoing a vector changes only the lanes that overflowed.
-        new = converted(converted(result, variant.term) if variant.single else result, variant.out.dtype)
+        new = converted(result, variant.out.dtype)
         if variant.exact:  # a zero is +0, even by underflow
             bits = new[0].bits()
             new = [(bits << 1).equals(0).choose(0, bits).view(new[0].dtype)]
@@ -252,8 +257,13 @@ def merge(emit: Emitter, earlier: State, later: State) -> State:
 def may_have_overflowed(emit: Emitter, state: State) -> Vector:
     if not emit.variant.single:
         return Vector.constant(emit.builder, False, BOOL, 1)
-    finite = functools.reduce(Vector.__and__, (plane.is_finite() for plane in state[: emit.values]))
-    return (~finite).anywhere(emit.variant.defined_lanes)
+    # The sum of the registers is finite only if each is, and takes less than testing them all.
+    lanes, piece = emit.variant.defined_lanes, emit.variant.cover.lanes if emit.variant.cover else 8
+    piece = min(piece, lanes)
+    parts = [plane.section(at, piece) for plane in state[: emit.values] for at in range(0, lanes, piece)]
+    while len(parts) > 1:
+        parts = [*parts[2:], parts[0] + parts[1]]
+    return (~parts[0].is_finite()).anywhere(piece)
 
 
 @state_primitive("long")

@@ -64,7 +64,10 @@ class Run:
         return address
 
     def status(self, address: int, name: str) -> int:
-        return self._effects.load(address + 8 * offset_of(Status, name))
+        return self.word(address + 8 * offset_of(Status, name))
+
+    def word(self, address: int) -> int:
+        return self._effects.load(address)
 
     def write(self, job: Words) -> int:
         """As `launch`, for a job that writes the output."""

@@ -10,7 +10,7 @@ from keyfold.backends.cpu.launch.job import Run, sliced, strided
 from keyfold.backends.cpu.launch.output import Addresses, Output, addresses_of, tables_of, terms_variant
 from keyfold.backends.cpu.launch.sort import Found
 from keyfold.backends.cpu.plan import Plan, short_state_bytes, sums_in_single, threads_for
-from keyfold.backends.cpu.tuning import LOOKAHEAD_BYTES
+from keyfold.backends.cpu.tuning import FAR_CACHE_BYTES, LOOKAHEAD_BYTES, UNASKED_BYTES
 from keyfold.core.dtypes import position_type
 from keyfold.core.reductions import FLOAT32_TERMS
 from keyfold.core.spec import Buffers, Spec
@@ -50,10 +50,9 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
     split = sliced(
         spec.entries + 1, schedule.slices, tiles=tiles, tile_width=tile_strips, batches=schedule.batches
     )
-    lookahead = least(greatest(LOOKAHEAD_BYTES // (spec.width * spec.src.dtype.itemsize), 8), 64)
     shape = {
         "piece_length": piece_length,
-        "lookahead": lookahead,
+        "lookahead": _lookahead(spec),
         "strip": strip,
         "wider_strips": wider_strips,
     }
@@ -85,6 +84,15 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
     if spec.in_place or call.status(done, "long_runs"):
         call.write(call.job(kernels.merge_pieces, None, tasks, threads, job))
     return not needs_redo(done)
+
+
+def _lookahead(spec: Spec) -> int:
+    """How many rows ahead to prefetch."""
+    assert spec.src
+    row_bytes = spec.width * spec.src.dtype.itemsize
+    if (source_bytes := spec.batch * spec.rows * row_bytes) <= UNASKED_BYTES:
+        return 0
+    return least(greatest(LOOKAHEAD_BYTES // row_bytes, 8), 16 if source_bytes <= FAR_CACHE_BYTES else 64)
 
 
 def _vectors_for(spec: Spec, narrowest: int, widest: int) -> tuple[int, Cover | None]:

@@ -29,7 +29,8 @@ def known_runs(call: Run, plan: Plan, buffers: Buffers) -> Found | None:
     # The offsets of a `Groups` are as many as its outputs, so a sparse update must not walk them.
     if plan.strategy != "runs" or not (not is_sparse(spec) if spec.groups else is_in_order(spec)):
         return None
-    if gather:  # if it drops an entry, the runs of the index are not those of the terms
+    # If it drops an entry, the runs of the index are not those of the terms.
+    if gather and not (spec.gather_is_groups and _keeps_all(call, spec, buffers)):
         strict = reader(gather._replace(strict=True, ignore=None), lib.address(buffers.gather))
         if gather.ignores_a_key or call.attempt(check(call, [strict], 1, spec.entries, 1)) is None:
             return None
@@ -42,6 +43,13 @@ def known_runs(call: Run, plan: Plan, buffers: Buffers) -> Found | None:
         lib.address(buffers.offsets), spec.groups.count, 0, lib.address(buffers.order) if order else 0
     )
     return Found(runs, order, spec.groups.count == spec.size, rows)
+
+
+def _keeps_all(call: Run, spec: Spec, buffers: Buffers) -> bool:
+    """Whether every entry is in a group of `gather`, which was checked when it was made."""
+    offsets = buffers.gather_groups._offsets
+    first = buffers.lib.address(offsets)
+    return call.word(first + 8 * (offsets.shape[0] - 1)) - call.word(first) == spec.entries
 
 
 def _sorted_rows(groups: Groups, gather: Groups, rows: Array) -> Array:
