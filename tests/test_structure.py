@@ -20,6 +20,7 @@ MODULES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in ROOT.rglob("*.py")
 }
+PUBLIC = [name for name, facts in REDUCTIONS.items() if not facts.is_internal]
 
 
 def _imports(module):
@@ -59,12 +60,12 @@ def _call(reduce):
     return lambda run, index, src: run(kf.aggregate, src, index[:, 0], reduce, size=5, fill=0)
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("reduce", PUBLIC)
 def test_every_reduction_on_every_back_end(forced, rng, reduce):
     _call(reduce)(forced.check, draw_index(rng, (12, 2), 5), draw(rng, (12, 2), "float32", reduce))
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("reduce", PUBLIC)
 @pytest.mark.parametrize("chip", [H100, *CHIPS.values()], ids=lambda chip: chip.name)
 def test_every_reduction_has_a_plan_on_every_chip(chip, reduce):
     with backends.force("triton"), force_chip(chip):
@@ -72,7 +73,7 @@ def test_every_reduction_has_a_plan_on_every_chip(chip, reduce):
     assert explained.plan.recipe.steps
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("reduce", PUBLIC)
 @pytest.mark.parametrize("place", [TORCH_CPU, *TRITON], ids=str)
 def test_every_reduction_has_its_own_gradient(place, rng, reduce):
     index, src = place.put((draw_index(rng, (6, 1), 3), np.float64(draw(rng, (6, 1)))))

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import keyfold as kf
 import support
 from keyfold import backends
-from keyfold.torch import termwise
+from keyfold.torch import termwise, ties
 
 each_call = pytest.mark.parametrize("call", CALLS, ids=str)
 
@@ -185,3 +185,26 @@ def test_an_integer_source_is_not_rounded_to_half_precision_weights():
     weights = torch.ones(1, dtype=torch.float16, requires_grad=True)
     out = kf.aggregate(torch.tensor([[70_001, -70_000]]), [0], weights=weights, dtype=torch.float16)
     assert torch.autograd.grad(out, weights, torch.ones_like(out))[0].tolist() == [1]
+
+
+@pytest.mark.parametrize("how", ["amin", "amax"])
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float64, 3), (torch.float32, 40), (torch.bfloat16, 1)])
+@pytest.mark.parametrize("form", ["plain", "grouped", "segments", "NaN"])
+def test_the_fused_gradient_shares_ties_as_the_termwise_one(monkeypatch, how, dtype, width, form):
+    generator, calls, pull = torch.Generator().manual_seed(0), [], ties.pull
+    monkeypatch.setattr(ties, "pull", lambda *args: calls.append(1) or pull(*args))
+    values = torch.tensor(
+        [-torch.inf, -1, -0.0, 0, 2, torch.nan if form == "NaN" else torch.inf], dtype=dtype
+    )
+    src = values[torch.randint(6, (2, 50, width), generator=generator)].requires_grad_()
+    index, gather = ((torch.rand(600, generator=generator) ** 6 * n).long() - 1 for n in (300, 50))
+    if form == "grouped":
+        index, gather = kf.group(index, 300, invalid="skip"), kf.group(gather, 50, invalid="skip")
+    elif form == "segments":
+        index, gather = kf.segments(torch.arange(3, 590, 2)), gather + 1
+    out = kf.aggregate(src, index, how, gather=gather, dim=1, size=300, invalid="skip")
+    incoming = torch.randn(out.shape, generator=generator).to(dtype)
+    (plain,) = torch.autograd.grad(out, src, incoming, create_graph=True)
+    assert not calls
+    assert_close(torch.autograd.grad(out, src, incoming)[0], plain.detach())
+    assert len(calls) == (form != "NaN")

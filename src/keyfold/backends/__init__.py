@@ -20,6 +20,7 @@ class Plan(Protocol):
 class Backend(Protocol):
     NAME: str
     PROVES_SUMS: bool  # see `Spec.exact`
+    TALLIES: bool  # it has the reduction "tally"
     KEEPS_EXPONENTS: bool  # a floating product with `return_arg` gives a mantissa and a power of two
 
     def plan(self, spec: Spec) -> Any:

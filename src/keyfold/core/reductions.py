@@ -34,6 +34,7 @@ class Reduction:
     is_linear: bool = False  # a sum, perhaps divided afterwards
     is_own_state: bool = False  # more terms can join a finished result
     has_exponent: bool = False  # a partial result may leave the type's range although the whole does not
+    is_internal: bool = False  # it only serves a derivative, on a back end that has it
 
     @property
     def picks(self) -> bool:
@@ -60,10 +61,14 @@ REDUCTIONS = {
         Reduction("amax", -math.inf, "amax", selects=True, compares=True, is_own_state=True),
         Reduction("logsumexp", -math.inf, "logsumexp", fill=-math.inf, compares=True, needs_floats=True),
         Reduction("replace", 0, "replace", selects=True, overwrites=True),
+        # Of complex terms: the greatest real part, and the sum of the imaginary parts that come with it.
+        Reduction("tally", -math.inf, "tally", is_internal=True),
     )
 }
 # What `reduce=` takes: in `aggregate`, and where there is a target of any type.
-AGGREGATIONS = tuple(name for name, facts in REDUCTIONS.items() if not facts.overwrites)
+AGGREGATIONS = tuple(
+    name for name, facts in REDUCTIONS.items() if not (facts.overwrites or facts.is_internal)
+)
 SCATTER_REDUCTIONS = tuple(name for name in AGGREGATIONS if not REDUCTIONS[name].needs_floats)
 
 

@@ -17,7 +17,7 @@ from keyfold.arrays import tensors
 from keyfold.core.problem import Index, Scatter
 from keyfold.core.reductions import REDUCTIONS, term_type
 from keyfold.ops.arguments import replace_axis
-from keyfold.torch import linear, scans, steps
+from keyfold.torch import linear, scans, steps, ties
 from keyfold.torch.steps import fit, reduce, take, total, widen
 
 # A block has as many terms as the source and the result have elements, or this many if that is more.
@@ -35,6 +35,8 @@ class Slopes(NamedTuple):
 
 def pull(problem: Scatter, arg: Any, grad: Tensor, needs: Sequence[bool]) -> tuple[Any, ...]:
     """The gradients of the target (as if included), the source and the weights."""
+    if arg is None and ties.can_pull(problem, grad):
+        return None, ties.pull(problem, grad), None
 
     def join(parts: list[Any], axis: int) -> tuple[Any, ...]:
         _, src, weights = zip(*parts, strict=True)  # only a `Fresh` target is split

@@ -14,7 +14,7 @@ from keyfold.core.spec import Buffers
 __all__ = ["NAME", "guess_length", "plan", "run"]
 
 NAME = "cpu"
-PROVES_SUMS = KEEPS_EXPONENTS = True
+PROVES_SUMS = TALLIES = KEEPS_EXPONENTS = True
 
 
 def run(plan: Plan, buffers: Sequence[Buffers]) -> Any:

@@ -191,6 +191,18 @@ class FirstExtreme(Extreme):
         return [wins.choose(y, x) for x, y in zip(a, b, strict=True)]
 
 
+class Tally(Reducer):
+    rounds = True
+
+    def __init__(self, dtype: DType) -> None:
+        super().__init__(dtype)
+        self.identity = [-math.inf, 0]
+
+    def merge(self, a: State, b: State) -> State:
+        rises, falls = b[0] > a[0], b[0] < a[0]
+        return [rises.choose(b[0], a[0]), rises.choose(0, a[1]) + falls.choose(0, b[1])]
+
+
 class LogSumExp(Reducer):
     """The greatest term, and the sum of the others' exp(term - greatest), which a 1 would swamp."""
 
@@ -240,5 +252,6 @@ def reducer_for(reduce: str, dtype: DType, with_position: bool) -> Reducer:
         "amax": functools.partial(extreme, greatest=True),
         "logsumexp": LogSumExp,
         "replace": Reducer,
+        "tally": Tally,
     }
     return makers[reduce](dtype)
