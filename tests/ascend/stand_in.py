@@ -110,3 +110,4 @@ def install(monkeypatch):
 
     forget()
     monkeypatch.setattr(launcher, "_start", lowered)
+    monkeypatch.setattr(launcher, "_runner", lambda *_: None)  # `lower` has compiled every step
