@@ -32,7 +32,7 @@ class Pace:
     budget: float  # seconds after which no round beyond the least is begun
 
 
-FULL = Pace(0.015, 5, 15, 0.6)
+FULL = Pace(0.04, 5, 15, 0.6)
 QUICK = Pace(0.003, 3, 3, 0)
 
 
