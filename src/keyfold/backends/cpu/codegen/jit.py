@@ -96,7 +96,7 @@ def _machine_code(kernel: Callable[..., int], variant: Any, name: str) -> bytes:
         if collects:
             gc.enable()
     machine = _emitter()
-    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options = binding.create_pipeline_tuning_options(speed_level=3)
     passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     return machine.emit_object(module)
@@ -104,7 +104,7 @@ def _machine_code(kernel: Callable[..., int], variant: Any, name: str) -> bytes:
 
 def _machine() -> Any:
     target = binding.Target.from_triple(TRIPLE)
-    return target.create_target_machine(PROCESSOR, FEATURES, opt=2, codemodel="jitdefault", jit=True)
+    return target.create_target_machine(PROCESSOR, FEATURES, opt=3, codemodel="jitdefault", jit=True)
 
 
 _emitter = functools.cache(_machine)  # the engine owns another
