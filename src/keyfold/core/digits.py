@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from keyfold.arrays import Array, library
-from keyfold.core.dtypes import BOOL, BY_NAME, FLOAT64, INT64, DType
+from keyfold.core.dtypes import BOOL, FLOAT64, INT64, DType, integer_like
 
 DIGIT = 26  # bits; that leaves room to add, and to divide by, 2**36 terms
 _MASK = (1 << DIGIT) - 1
@@ -36,10 +36,6 @@ class Terms(NamedTuple):
         return (self.magnitude >> (-shift).clip(0, 63) << shift.clip(0, DIGIT) & _MASK) * self.sign
 
 
-def _integer_like(dtype: DType) -> DType:
-    return BY_NAME[f"int{8 * dtype.itemsize}"]
-
-
 def _bias(dtype: DType) -> int:
     return (1 << 8 * dtype.itemsize - dtype.digits - 1) - 1
 
@@ -50,7 +46,7 @@ def split(values: Array, weights: Array = None) -> Terms:
     xp, dtype = lib.xp, lib.dtype_of(values)
     if weights is None or dtype is FLOAT64:
         values = values if weights is None else values * weights
-        bits, fraction = lib.cast(lib.reinterpret(values, _integer_like(dtype)), INT64), dtype.digits - 1
+        bits, fraction = lib.cast(lib.reinterpret(values, integer_like(dtype)), INT64), dtype.digits - 1
         field, finite = bits >> fraction & 2 * _bias(dtype) + 1, xp.isfinite(values)
         magnitude = (bits & (1 << fraction) - 1 | field.clip(0, 1) << fraction) * finite
         special = None if finite.all() else xp.where(finite, 0, values)
@@ -130,7 +126,7 @@ def rounded(sums: Iterable[tuple[int, Array]], zero: Array, counts: Array, dtype
     )
     bits = xp.where(mantissa == 0, 0, xp.where(exponent > bias, 2 * bias + 1 << fraction, bits))
     bits = xp.where(lib.cast(bits, BOOL) & (sign < 0), bits + -(1 << 8 * dtype.itemsize - 1), bits)
-    return lib.reinterpret(lib.cast(bits, _integer_like(dtype)), dtype)
+    return lib.reinterpret(lib.cast(bits, integer_like(dtype)), dtype)
 
 
 def _leading(sums: Iterable[tuple[int, Array]], zero: Array) -> list[Array]:

@@ -72,6 +72,11 @@ def common_type(first: DType, second: DType) -> DType | None:
     return None
 
 
+def integer_like(dtype: DType) -> DType:
+    """The signed type that holds its bits."""
+    return BY_NAME[f"int{8 * dtype.itemsize}"]
+
+
 def position_type(*limits: int) -> DType:
     """The type in which keyfold stores keys and positions up to these limits."""
     return INT32 if all(limit < 1 << 31 for limit in limits) else INT64

@@ -14,15 +14,11 @@ from keyfold.arrays import Array, library
 from keyfold.core import states
 from keyfold.core.dtypes import BOOL, INT64
 from keyfold.core.errors import diagnose
-from keyfold.core.problem import Dots, Fresh, Histogram, Index, Ravel, Scatter, Take, keys_of
+from keyfold.core.problem import Dots, Fresh, Histogram, Index, Ravel, Scatter, Take, keys_of, own_index
 from keyfold.core.states import Solver
 
 _BLOCK_TERMS = 1 << 20  # that are taken apart at a time, each into some ten int64; or one column, if more
 _COPY_RATIO = 4  # outputs for each element of an index, up to which copying all costs less than sorting
-
-
-def _own(keys: Array, size: int, exact: bool = False) -> Index:
-    return Index(keys, size, "index", keys.shape, "skip", exact=exact)
 
 
 def _along(array: Array, dim: int) -> Array:
@@ -55,7 +51,7 @@ def mended(solve: Solver, problem: Scatter, out: Array, unsure: Array) -> Array:
     if unsure is not None:
         marked = ~xp.isfinite(view)
         marked = marked.reshape(-1) if elementwise else marked.reshape(len(view), -1).any(1)
-        wanted &= solve(Take(marked, 0, _own(keys, len(marked))))
+        wanted &= solve(Take(marked, 0, own_index(keys, len(marked))))
     (entries,) = xp.where(wanted)
     outputs, keys = xp.unique(keys[entries], return_inverse=True)
     if not len(entries):
@@ -76,7 +72,7 @@ def mended(solve: Solver, problem: Scatter, out: Array, unsure: Array) -> Array:
         terms = Scatter(
             Fresh(first.shape, dtype, 0),
             0,
-            _own(keys, len(outputs), exact=True),
+            own_index(keys, len(outputs), exact=True),
             picked(problem.src, entries if rows is None else rows[entries], columns),
             problem.reduce,
             weights=None if problem.weights is None else picked(problem.weights, entries, columns),
@@ -84,7 +80,7 @@ def mended(solve: Solver, problem: Scatter, out: Array, unsure: Array) -> Array:
         )
         batches, counts = [terms], states.counts_of(solve, terms)
         if problem.include_self:
-            each = _own(lib.arange(keys, len(outputs)), len(outputs))
+            each = own_index(lib.arange(keys, len(outputs)), len(outputs))
             batches.append(
                 replace(terms, index=each, src=picked(problem.target, outputs, columns), weights=None)
             )
@@ -114,7 +110,7 @@ def in_place(solve: Solver, problem: Scatter) -> None:
         return
     try:
         outputs, keys = distinct(_flat_keys(solve, index, dim))
-        own = replace(_own(keys, len(outputs), exact=True), ascends=index.ascends)
+        own = replace(own_index(keys, len(outputs), exact=True), ascends=index.ascends)
         if index.is_elementwise:
             view, src = _along(target, dim), _along(problem.src, dim).reshape(-1)
             where = xp.unravel_index(outputs, view.shape)
@@ -122,7 +118,7 @@ def in_place(solve: Solver, problem: Scatter) -> None:
                 replace(problem, target=view[where], dim=0, index=own, src=src, in_place=False)
             )
             return
-        rows = _own(outputs, index.size)
+        rows = own_index(outputs, index.size)
         made = solve(replace(problem, target=solve(Take(target, dim, rows)), index=own, in_place=False))
     except (IndexError, ValueError):  # which would tell of another index than the caller's
         raise diagnose(problem) from None
@@ -145,7 +141,9 @@ def as_scatter(solve: Solver, problem: Histogram, bins: int) -> Scatter:
         -1
     )
     target = Fresh((batch * bins,), problem.dtype, 0)
-    return Scatter(target, 0, _own(keys, batch * bins, exact=True), problem.weights.reshape(-1), "sum", False)
+    return Scatter(
+        target, 0, own_index(keys, batch * bins, exact=True), problem.weights.reshape(-1), "sum", False
+    )
 
 
 def _integers(keys: Array) -> Array:
@@ -172,11 +170,12 @@ def dots(solve: Solver, problem: Dots) -> Array:
         lib.empty(keys, (len(keys), heads), problem.dtype),
         max(_BLOCK_TERMS // max(heads * width, 1), 1),
     )
-    every = _own(lib.full(keys, (width,), 0, INT64), 1, exact=True)
+    every = own_index(lib.full(keys, (width,), 0, INT64), 1, exact=True)
     for start in range(0, len(keys), step):
         pairs = (problem.left, keys), (problem.right, rows)
         left, right = (
-            solve(Take(array, 0, _own(index[start : start + step], len(array)))) for array, index in pairs
+            solve(Take(array, 0, own_index(index[start : start + step], len(array))))
+            for array, index in pairs
         )
         target = Fresh((len(left), heads, 1), problem.dtype, 0)
         out[start : start + step] = solve(Scatter(target, 2, every, left, "sum", False, weights=right))[

@@ -140,6 +140,11 @@ class Group:
 Problem: TypeAlias = Scatter | Take | Dots | Histogram | Ravel | Extent | Group
 
 
+def own_index(keys: Array, size: int, exact: bool = False) -> Index:
+    """An index that keyfold made itself, in which -1 drops an entry."""
+    return Index(keys, size, "index", keys.shape, "skip", exact=exact)
+
+
 def indices_of(problem: Problem) -> tuple[Index, ...]:
     if isinstance(problem, Scatter | Dots):
         return (problem.index,) if problem.gather is None else (problem.index, problem.gather)

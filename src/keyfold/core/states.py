@@ -24,7 +24,7 @@ from keyfold import backends
 from keyfold.arrays import Array, library
 from keyfold.core import digits
 from keyfold.core.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
-from keyfold.core.problem import Fresh, Index, Problem, Scatter, held_array
+from keyfold.core.problem import Fresh, Problem, Scatter, held_array, own_index
 from keyfold.core.reductions import REDUCTIONS, accumulator_type, fill_is_identity, on_type, term_type
 
 Solver: TypeAlias = Callable[[Problem], Any]
@@ -209,7 +209,7 @@ def _type_of(array: Array) -> DType:
 
 def _stacked(parts: Sequence[Array], reduce: str) -> Scatter:
     lib = library(parts[0])
-    index = Index(lib.full(parts[0], (len(parts),), 0, INT64), 1, "index", (len(parts),), "skip")
+    index = own_index(lib.full(parts[0], (len(parts),), 0, INT64), 1)
     return Scatter(None, 0, index, lib.xp.stack(list(parts)) if len(parts) > 1 else parts[0][None], reduce)
 
 

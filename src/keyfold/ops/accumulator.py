@@ -10,7 +10,7 @@ from keyfold.arrays import Array, is_tensor, library
 from keyfold.core import settings, states
 from keyfold.core.dispatch import execute
 from keyfold.core.exact import distinct
-from keyfold.core.problem import Index, Ravel, Scatter
+from keyfold.core.problem import Ravel, Scatter, own_index
 from keyfold.core.reductions import AGGREGATIONS, REDUCTIONS
 from keyfold.ops.aggregate import describe
 from keyfold.ops.arguments import check_choice, check_exact, read_length
@@ -84,7 +84,7 @@ class Accumulator:
             self._take_in(like, kind, states.state_of(execute, problem))
             return
         rows, keys = distinct(execute(Ravel((problem.index,))))
-        problem.index = Index(keys, len(rows), "index", keys.shape, "skip", exact=problem.index.exact)
+        problem.index = own_index(keys, len(rows), exact=problem.index.exact)
         new = states.state_of(execute, problem)
         both = states.merged(execute, like, [{name: each[rows] for name, each in self._state.items()}, new])
         state = {
@@ -96,7 +96,7 @@ class Accumulator:
                 Scatter(
                     state[name],
                     0,
-                    Index(rows, len(state[name]), "index", rows.shape, "skip"),
+                    own_index(rows, len(state[name])),
                     each,
                     "replace",
                     False,

@@ -11,7 +11,7 @@ from keyfold.arrays import Array, Library, is_array, library, ndarrays
 from keyfold.arrays.layout import overlaps_itself
 from keyfold.core.dispatch import solve
 from keyfold.core.dtypes import INT64, DType, is_lossless
-from keyfold.core.problem import Extent, Index, Take, keys_of
+from keyfold.core.problem import Extent, Index, Take, keys_of, own_index
 from keyfold.core.reductions import REDUCTIONS
 from keyfold.groups import Groups, adopt_groups, entry_count, entry_keys
 
@@ -235,7 +235,7 @@ def repeated(lib: Library, array: Array, shape: tuple[int, ...], exact: Any) -> 
         return lib.broadcast(array, shape)
     count = math.prod(array.shape)
     places = lib.broadcast(lib.arange(array, count).reshape(array.shape), shape).reshape(-1)
-    index = Index(places, count, "index", places.shape, "skip", exact=True)
+    index = own_index(places, count, exact=True)
     return solve(lib, Take(array.reshape(-1), 0, index), array).reshape(shape)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from keyfold.arrays import tensors
-from keyfold.core.problem import Dots, Histogram, Index, Ravel, Scatter, keys_of
+from keyfold.core.problem import Dots, Histogram, Index, Ravel, Scatter, keys_of, own_index
 from keyfold.core.reductions import REDUCTIONS
 from keyfold.torch import steps
 from keyfold.torch.steps import fit, holding, reduce, run, take, total, widen
@@ -87,7 +87,7 @@ def _pull_weights(problem: Scatter, grad: Tensor) -> Tensor:
 def sum_over(array: Tensor, dim: int, exact: bool) -> Tensor:
     """The sum along `dim`, kept as an axis. Unlike PyTorch's, its bits do not depend on the thread count."""
     zeros = torch.zeros((), dtype=torch.int32, device=array.device).expand(array.shape[dim])
-    return reduce(array, dim, steps.checked(zeros, 1, exact))
+    return reduce(array, dim, own_index(zeros, 1, exact))
 
 
 def _dots(left: Tensor, index: Index, right: Tensor, gather: Index | None, dtype: torch.dtype) -> Tensor:
@@ -126,7 +126,7 @@ def pull_histogram(problem: Histogram, grad: Tensor, needs: Sequence[bool]) -> t
         return replace(index, values=values, shape=values.shape)
 
     inputs = tuple(map(flat, problem.inputs))
-    bins = inputs[0] if len(inputs) == 1 else steps.checked(run(Ravel(inputs)), math.prod(sizes))
+    bins = inputs[0] if len(inputs) == 1 else own_index(run(Ravel(inputs)), math.prod(sizes))
     batch, count = (math.prod([shape[axis] for axis in axes]) for axes in (kept, problem.dims))
     table = fit(grad, problem.weights.dtype).reshape(batch, bins.size)
     spread = take(table, 1, replace(bins, values=keys_of(bins).view(batch, count), shape=(batch, count)))
@@ -153,8 +153,8 @@ def _chosen_rows(problem: Scatter, arg: Any) -> Index:
         arg = _last_writers(problem)
     if gather is not None:
         rows = take(torch.arange(1, gather.size + 1, device=arg.device), 0, gather)
-        arg = take(rows, 0, steps.checked(arg.reshape(-1), rows.shape[0])).view(arg.shape) - 1
-    return steps.checked(arg, problem.src.shape[dim], problem.index.exact)
+        arg = take(rows, 0, own_index(arg.reshape(-1), rows.shape[0])).view(arg.shape) - 1
+    return own_index(arg, problem.src.shape[dim], problem.index.exact)
 
 
 def _last_writers(problem: Scatter) -> Tensor:

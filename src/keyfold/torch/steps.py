@@ -19,11 +19,6 @@ def run(problem: Problem, *data: Tensor | None) -> Any:
     return solve(tensors, problem, *data, *map(held_array, indices_of(problem)))
 
 
-def checked(values: Tensor, size: int, exact: bool = False) -> Index:
-    """An index that keyfold made itself, in which -1 drops an entry."""
-    return Index(values, size, "index", values.shape, "skip", exact=exact)
-
-
 def take(src: Tensor, dim: int, index: Index | None) -> Tensor:
     return src if index is None else run(Take(src, dim, index), src)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from keyfold.arrays import tensors
-from keyfold.core.problem import Index, Scatter
+from keyfold.core.problem import Index, Scatter, own_index
 from keyfold.core.reductions import REDUCTIONS, term_type
 from keyfold.ops.arguments import replace_axis
 from keyfold.torch import linear, scans, steps, ties
@@ -234,7 +234,7 @@ def _cofactors(problem: Scatter, rest: Tensor, live: Tensor) -> Slopes:
     places, aside = [], []
     for how in ("amin", "amin", "amax"):
         _, arg = reduce(sizes, dim, index, how, omit_nan=True, return_arg=True)
-        places.append(steps.checked(arg, count))
+        places.append(own_index(arg, count))
         aside.append(torch.where(arg < 0, 1, take(rest, dim, places[-1])))
         rest, sizes = _put(rest, dim, places[-1], 1), _put(sizes, dim, places[-1], math.nan)
     least, second, greatest = aside

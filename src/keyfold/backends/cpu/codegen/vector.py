@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from keyfold.core.dtypes import BOOL, BY_NAME, DType
+from keyfold.core.dtypes import BOOL, DType, integer_like
 
 
 def llvm_type(dtype: DType, lanes: int) -> Any:
@@ -20,10 +20,6 @@ def llvm_type(dtype: DType, lanes: int) -> Any:
     else:
         element = ir.IntType(1 if dtype is BOOL else 8 * dtype.itemsize)
     return element if lanes == 1 else ir.VectorType(element, lanes)
-
-
-def integer_like(dtype: DType, kind: str = "int") -> DType:
-    return BY_NAME[f"{kind}{8 * dtype.itemsize}"]
 
 
 def mangled(llvm: Any) -> str:

@@ -11,8 +11,8 @@ from typing import Any
 
 from keyfold.backends.cpu.codegen.convert import convert
 from keyfold.backends.cpu.codegen.memory import Number, converted, held_type
-from keyfold.backends.cpu.codegen.vector import Vector, integer_like
-from keyfold.core.dtypes import FLOAT64, INT64, UINT64, DType
+from keyfold.backends.cpu.codegen.vector import Vector
+from keyfold.core.dtypes import FLOAT64, INT64, UINT64, DType, integer_like
 
 State = list[Vector]
 
