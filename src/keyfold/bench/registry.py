@@ -2,18 +2,19 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from keyfold.bench import resources
 from keyfold.bench.measure import Setup, compare
 from keyfold.bench.results import Result
-from keyfold.bench.settings import Settings
+from keyfold.bench.settings import Cases, Settings
 from keyfold.bench.sweep import power, sweep
 from keyfold.bench.workload import is_installed
 from keyfold.bench.workloads import (
     everyday,
+    programs,
     row_peers,  # noqa: F401  (it enters the peers of Rows)
 )
 from keyfold.bench.workloads.chunked import Chunked
@@ -22,12 +23,10 @@ from keyfold.bench.workloads.elements import Elements, SparseUpdate
 from keyfold.bench.workloads.exact import ExactCounts, ExactRows
 from keyfold.bench.workloads.fused import GridAt, JointTable, Softmax
 from keyfold.bench.workloads.messages import Messages
-from keyfold.bench.workloads.programs import EmbeddingTable, GraphNetwork
 from keyfold.bench.workloads.rows import Rows, SmallRows
 from keyfold.bench.workloads.stand_in import StandIn
 from keyfold.core.reductions import SCATTER_REDUCTIONS
 
-Cases: TypeAlias = Iterator[tuple[str, Any]]
 _QUICK_CASES = 2
 
 
@@ -168,14 +167,6 @@ def _fused(s: Settings) -> Cases:
     yield "at, 2^22 points on a 1024x1024 grid", GridAt(s.entries(2**22), s.moved(1024))
 
 
-def _programs(s: Settings) -> Cases:
-    graphs = {"large": (s.entries(2**19), s.scaled(2**15)), "small": (s.moved(10556), s.moved(2708))}
-    for (kind, sizes), layer in itertools.product(graphs.items(), ("GCN", "GAT", "SAGE")):
-        yield f"{layer}, {kind} graph", GraphNetwork(*sizes, s.moved(64), layer)
-    yield "embedding table, large", EmbeddingTable(s.entries(2**17), s.scaled(50257), s.moved(256))
-    yield "embedding table, small", EmbeddingTable(s.moved(1024), s.moved(1000), s.moved(64))
-
-
 def _stand_in(s: Settings) -> Cases:
     rows = s.entries(2**20), (s.moved(64),), s.scaled(2**16)
     for function in ("scatter_sum", "scatter_mean", "scatter_max", "segment_sum_coo", "segment_max_coo"):
@@ -248,7 +239,7 @@ FAMILIES = (
     Family("Everyday", _everyday),
     Family("Exact sums", _exact),
     Family("Fused", _fused),
-    Family("Programs", _programs),
+    Family("Programs", programs.cases),
     Family("torch_scatter", _stand_in),
     Family("Dask", _dask),
     Family("Start-up", _start_up, resources.start_up),

@@ -1,11 +1,15 @@
 """What a run is asked to do, and the sizes that follow from it."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
 _DEVICE_FACTOR = 4
+
+Cases: TypeAlias = Iterator[tuple[str, Any]]  # each case's name and workload
 
 
 @dataclass(frozen=True, eq=False)

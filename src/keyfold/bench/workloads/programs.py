@@ -1,5 +1,6 @@
 """A training step of an unchanged PyTorch program, with and without `accelerate()`."""
 
+import itertools
 import os
 import statistics
 import warnings
@@ -14,6 +15,7 @@ import keyfold as kf
 from keyfold.bench.expected import Expected, close_to
 from keyfold.bench.inputs import Inputs
 from keyfold.bench.results import Figure
+from keyfold.bench.settings import Cases, Settings
 from keyfold.bench.workload import Call, Operands, Workload, peer
 
 _CLASSES = 16
@@ -131,3 +133,11 @@ class EmbeddingTable(Program):
         nn = a.xp.nn
         model = nn.Sequential(nn.Embedding(self.size, self.width), nn.Linear(self.width, _CLASSES))
         return model, lambda: nn.functional.cross_entropy(model(a.index), a.y)
+
+
+def cases(s: Settings) -> Cases:
+    graphs = {"large": (s.entries(2**19), s.scaled(2**15)), "small": (s.moved(10556), s.moved(2708))}
+    for (kind, (edges, nodes)), layer in itertools.product(graphs.items(), ("GCN", "GAT", "SAGE")):
+        yield f"{layer}, {kind} graph", GraphNetwork(edges, nodes, s.moved(64), layer)
+    yield "embedding table, large", EmbeddingTable(s.entries(2**17), s.scaled(50257), s.moved(256))
+    yield "embedding table, small", EmbeddingTable(s.moved(1024), s.moved(1000), s.moved(64))
