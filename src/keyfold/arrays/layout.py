@@ -57,3 +57,17 @@ def overlaps_itself(layout: Layout) -> bool:
     # Axes that interleave, which only `as_strided` makes, can be settled only by listing the addresses.
     steps = (np.arange(int(length)) * int(stride) for stride, length in axes)
     return bool((np.diff(np.sort(functools.reduce(np.add.outer, steps), axis=None)) < itemsize).any())
+
+
+def is_dense(layout: Layout) -> bool:
+    """Whether the array is row-major, with no gaps."""
+    step = layout.dtype.itemsize
+    for length, stride in zip(layout.shape[::-1], layout.strides[::-1], strict=True):
+        if stride != step and length != 1:
+            return False
+        step *= length
+    return True
+
+
+def replace_axis(shape: tuple[int, ...], dim: int, length: int) -> tuple[int, ...]:
+    return (*shape[:dim], length, *shape[dim + 1 :])

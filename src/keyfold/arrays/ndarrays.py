@@ -79,6 +79,10 @@ def empty(like: Any, shape: tuple[int, ...], dtype: DType) -> ndarray:
     return np.empty(shape, native(dtype))
 
 
+def zeros(shape: tuple[int, ...], dtype: DType) -> ndarray:
+    return np.zeros(shape, native(dtype))
+
+
 def empty_like(array: ndarray) -> ndarray:
     return np.empty_like(array, native(dtype_of(array)), order="C" if 0 in array.strides else "K")
 
@@ -111,6 +115,7 @@ def repeat_positions(counts: ndarray, total: int) -> ndarray:
     return np.repeat(arange(counts, len(counts)), counts)
 
 
+@np.errstate(under="ignore")
 def cast(array: ndarray, dtype: DType) -> ndarray:
     return array.astype(native(dtype), copy=False)
 

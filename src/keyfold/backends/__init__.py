@@ -21,6 +21,7 @@ class Backend(Protocol):
     NAME: str
     PROVES_SUMS: bool  # see `Spec.exact`
     TALLIES: bool  # it has the reduction "tally"
+    SPREADS: bool  # it has the kind "spread"
     KEEPS_EXPONENTS: bool  # a floating product with `return_arg` gives a mantissa and a power of two
 
     def plan(self, spec: Spec) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 
 from keyfold import backends
 from keyfold.arrays import Array, Library, is_array, library, unbroadcast
-from keyfold.arrays.layout import byte_range, overlaps_itself
+from keyfold.arrays.layout import byte_range, overlaps_itself, replace_axis
 from keyfold.backends import Backend
-from keyfold.core import exact, lowering, settings
+from keyfold.core import exact, lowering, settings, softmax
 from keyfold.core.dtypes import INT64, DType
 from keyfold.core.errors import MAX_SIZE, BadData, diagnose
 from keyfold.core.forks import between_forks
@@ -24,6 +24,7 @@ from keyfold.core.problem import (
     Problem,
     Ravel,
     Scatter,
+    Softmax,
     Take,
     held_array,
     indices_of,
@@ -107,17 +108,17 @@ def _scatter(lib: Library, backend: Backend, problem: Scatter) -> Any:
             raise
         lib.mark_written(target)
         return target
-    out = (
-        lib.empty(problem.src, target.shape, target.dtype)
-        if type(target) is Fresh
-        else lib.empty_like(target)
-    )
+    if type(target) is Fresh:
+        terms = problem.index.entries(problem.dim) * math.prod(replace_axis(target.shape, problem.dim, 1))
+        out, zeroed = lowering.new_output(lib, problem.src, target, terms)
+    else:
+        out, zeroed = lib.empty_like(target), False
     if is_exact:
         unsure = _unsure_flag(lib, backend, out, result)
-        _run(backend, lowering.scatter(lib, problem, out, unsure))
+        _run(backend, lowering.scatter(lib, problem, out, unsure, zeroed))
         return lib.step(exact.mended, _unforced, problem, out, unsure)
     arg = lib.full(out, out.shape, -1, INT64) if problem.return_arg else None
-    if _run(backend, lowering.scatter(lib, problem, out, arg)):
+    if _run(backend, lowering.scatter(lib, problem, out, arg, zeroed)):
         return lib.step(exact.mended, _unforced, problem, out, True)
     return out if arg is None else (out, arg)
 
@@ -160,10 +161,24 @@ def _snapshot(lib: Library, array: Array) -> Array:
 
 def _take(lib: Library, backend: Backend, problem: Take) -> Array:
     src, dim = problem.src, problem.dim
-    shape = (*src.shape[:dim], problem.index.entries(dim), *src.shape[dim + 1 :])
-    out = lib.empty(src, shape, lib.dtype_of(src))
+    out = lib.empty(src, replace_axis(src.shape, dim, problem.index.entries(dim)), lib.dtype_of(src))
     _run(backend, lowering.take(lib, problem, out))
     return out
+
+
+def _softmax(lib: Library, backend: Backend, problem: Softmax) -> Array:
+    def solved(step: Problem) -> Any:
+        return _SOLVERS[type(step)](lib, backend, step)
+
+    def spread(take: Take, formula: str, operands: tuple[Array, ...], overwrites: bool) -> Array:
+        first = operands[0]
+        if not backend.SPREADS:
+            return lib.step(softmax.spread_by_operators, execute, take, formula, operands)
+        out = first if overwrites else lib.empty(first, first.shape, lib.dtype_of(first))
+        _run(backend, lowering.spread(lib, take, formula, operands, out))
+        return out
+
+    return softmax.normalize(lib, solved, spread, problem)
 
 
 def _dots(lib: Library, backend: Backend, problem: Dots) -> Array:
@@ -246,6 +261,7 @@ def _group(lib: Library, backend: Backend, problem: Group) -> Groups:
 _SOLVERS: dict[type, Callable[[Library, Backend, Any], Any]] = {
     Scatter: _scatter,
     Take: _take,
+    Softmax: _softmax,
     Dots: _dots,
     Histogram: _histogram,
     Extent: _extent,

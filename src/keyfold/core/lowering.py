@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from keyfold.arrays import Array, Library
+from keyfold.arrays import Array, Library, ndarrays
 from keyfold.core.axes import Axes, merge_axes
 from keyfold.core.dtypes import INT64, position_type
 from keyfold.core.problem import Dots, Fresh, Histogram, Index, Scatter, Take, held_array, keys_of
@@ -14,14 +14,26 @@ from keyfold.core.spec import Buffers, GroupsSpec, IndexSpec, Operand, Spec, den
 from keyfold.groups import Groups
 
 Lowered: TypeAlias = tuple[Spec, list[Buffers]]  # several if an axis is looped over
+_BLANK_RATIO = 1024  # outputs a term, from which most pages are never written
 
 
-def scatter(lib: Library, problem: Scatter, out: Array, arg: Array) -> Lowered:
+def new_output(lib: Library, like: Array, target: Fresh, terms: int) -> tuple[Array, bool]:
+    """A new output, and whether it is zeroed: NumPy's zeros take no memory until a page is written."""
+    is_blank = lib.device_type(like) == "numpy" and lib.bits(_constant(target.fill), target.dtype) == (0, 0)
+    if is_blank and math.prod(target.shape) > _BLANK_RATIO * (terms + 1):
+        return lib.step(ndarrays.zeros, target.shape, target.dtype), True
+    return lib.empty(like, target.shape, target.dtype), False
+
+
+def _constant(fill: complex) -> complex:
+    return int(fill) if isinstance(fill, int) else fill  # a recording must not take it for a length
+
+
+def scatter(lib: Library, problem: Scatter, out: Array, arg: Array, zeroed: bool = False) -> Lowered:
     index, gather, target, weights = problem.index, problem.gather, problem.target, problem.weights
     groups = index.values if isinstance(index.values, Groups) else None
     fresh, indices = type(target) is Fresh, () if groups else (index.values,)
-    base, fill = (None, target.fill) if fresh else (target, 0)
-    fill = int(fill) if isinstance(fill, int) else fill  # a recording must take it as a constant
+    base, fill = (None, _constant(target.fill)) if fresh else (target, 0)
     arrays = out, problem.src, held_array(index), base, weights
     axes = merge_axes(problem.dim, *(lib.layout(each) for each in arrays if each is not None))
     order = None if groups is None or groups._order is None else lib.dtype_of(groups._order)
@@ -51,6 +63,7 @@ def scatter(lib: Library, problem: Scatter, out: Array, arg: Array) -> Lowered:
         omit_nan=problem.omit_nan and lib.dtype_of(out).inexact,
         return_arg=problem.return_arg,
         exact=arg is not None and not problem.return_arg,
+        zeroed=zeroed,
     )
     buffers = Buffers(lib, indices, out, problem.src, base, weights, arg, rows)
     if groups:
@@ -65,6 +78,23 @@ def take(lib: Library, problem: Take, out: Array) -> Lowered:
     to, src, values = map(axes.operand, layouts)
     spec = _spec("take", lib, axes, [(problem.index, values)], out=to, src=src)
     return spec, _slices(axes, Buffers(lib, (keys,), out, problem.src))
+
+
+def spread(lib: Library, problem: Take, formula: str, operands: Sequence[Array], out: Array) -> Lowered:
+    """Every array but a 1-D index is dense."""
+    keys, dim, shape = keys_of(problem.index), problem.dim, out.shape
+    axes = Axes(shape, list(range(dim)), dim, list(range(dim + 1, len(shape))))
+    width = axes.length(axes.column)
+
+    def rows(array: Array) -> Operand:
+        step = lib.dtype_of(array).itemsize
+        return Operand(lib.dtype_of(array), array.shape[dim] * width * step, width * step, step)
+
+    values = rows(keys) if keys.ndim > 1 else _rows(keys).operand(lib.layout(keys))
+    arrays = dict(zip(("weights", "base"), operands, strict=False), out=out, src=problem.src)
+    fields = {name: rows(array) for name, array in arrays.items()}
+    spec = _spec("spread", lib, axes, [(problem.index, values)], formula=formula, **fields)
+    return spec, [Buffers(lib, (keys,), **arrays)]
 
 
 def dots(lib: Library, problem: Dots) -> Lowered:
@@ -89,12 +119,14 @@ def histogram(lib: Library, problem: Histogram, measures: bool = False, unsure: 
     """Its arrays are `([batch,] entries)`, and its result is `([batch,] bins)`."""
     bins, weights = math.prod([index.size for index in problem.inputs]), problem.weights
     keys = tuple(map(keys_of, problem.inputs))
-    out = lib.empty(keys[0], (*keys[0].shape[:-1], bins), problem.dtype)
+    shape = keys[0].shape
+    out, zeroed = new_output(lib, keys[0], Fresh((*shape[:-1], bins), problem.dtype, 0), math.prod(shape))
     src = None if weights is None else _rows(weights).operand(lib.layout(weights))
     options = {
         "out": dense(problem.dtype, bins),
         "src": src,
         "measures": measures,
+        "zeroed": zeroed,
         "exact": unsure is not None,
     }
     return _of_keys("histogram", lib, problem.inputs, keys, fill_is_identity=True, **options), [

@@ -89,6 +89,20 @@ class Take:
 
 
 @dataclass(slots=True)
+class Softmax:
+    """`exp(src)` over its sum within each group along `dim`, or the logarithm of that.
+
+    `src` is float32 or float64. `index` is either 1-D or has its shape.
+    """
+
+    src: Array
+    dim: int
+    index: Index
+    log: bool = False
+    grad: Array = None  # with it, `src` is a result without `log`, and this gives the gradient of its input
+
+
+@dataclass(slots=True)
 class Dots:
     """`out[j, h] = sum(left[index[j], h, :] * right[gather[j], h, :])`, and 0 for a dropped entry.
 
@@ -137,7 +151,7 @@ class Group:
     index: Index
 
 
-Problem: TypeAlias = Scatter | Take | Dots | Histogram | Ravel | Extent | Group
+Problem: TypeAlias = Scatter | Take | Softmax | Dots | Histogram | Ravel | Extent | Group
 
 
 def own_index(keys: Array, size: int, exact: bool = False) -> Index:

@@ -66,6 +66,7 @@ class Spec:
     | scatter | Every output, or in place the touched ones; and `arg`, which is laid out as `out` and all -1 |
     | histogram | The same, for a sum of ones or of `src`, which need be only as accurate as its terms |
     | take | Each row of `out`, from the row of `src` that the index names |
+    | spread | Each row of `out`, by the `formula` from that row of `src`, `weights` and `base` |
     | dots | For each entry and batch, the row of `src` by the index times that of `weights` by `gather` |
     | ravel | The joint key of the indices |
     | group | The keys to `out`; and `offsets` and `order` |
@@ -96,6 +97,8 @@ class Spec:
     omit_nan: bool = False
     return_arg: bool = False
     exact: bool = False  # give the correctly rounded sum; or else NaN, and set the one word of `arg`
+    formula: str = ""  # a key of `softmax.FORMULAS`
+    zeroed: bool = False  # `out` arrives full of zeros, which is the fill
     measures: bool = False  # `size` is a guess: find the extent of the index too
 
     @property

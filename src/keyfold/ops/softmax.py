@@ -1,19 +1,16 @@
-"""Softmax within groups, as reductions and their inverse."""
+"""Softmax within groups."""
 
-import math
-from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
-
-from keyfold.arrays import Array, Library, ndarrays
+from keyfold.arrays import Array
 from keyfold.core.dispatch import solve
-from keyfold.core.dtypes import BOOL, FLOAT32
-from keyfold.core.problem import Fresh, Index, Scatter, Take
-from keyfold.groups import Groups
-from keyfold.ops.arguments import pick_library, read_dim, read_keys, replace_axis, with_default_size
+from keyfold.core.dtypes import FLOAT32
+from keyfold.core.problem import Softmax
+from keyfold.ops.arguments import pick_library, read_dim, read_keys, with_default_size
+from keyfold.prepared.calls import prepared
 
 
+@prepared
 def softmax(
     src: Any,
     index: Any,
@@ -39,42 +36,6 @@ def softmax(
     if size is None:
         keys = with_default_size(lib, keys, index)
     dtype = lib.dtype_of(src)
-    wide = lib.cast(src, FLOAT32 if dtype.itemsize < 4 else dtype)
-    with np.errstate(all="ignore") if lib is ndarrays else nullcontext():
-        return lib.cast(_normalize(lib, wide, keys, dim, log), dtype)
-
-
-def _normalize(lib: Library, src: Array, keys: Index, dim: int, log: bool) -> Array:
-    xp, dtype, traced = lib.xp, lib.dtype_of(src), lib.is_traced([src])
-    target = Fresh(replace_axis(src.shape, dim, keys.size), dtype, 0)
-    checked = Index(keys.values, keys.size, keys.name, keys.shape, "skip", keys.ignore)
-
-    def reduced(terms: Array, index: Index, reduce: str) -> Array:
-        return solve(lib, Scatter(target, dim, index, terms, reduce, False), terms)
-
-    def spread(values: Array, dim: int = dim) -> Array:
-        return solve(lib, Take(values, dim, checked), values)
-
-    def over(spent: Array) -> dict[str, Array]:
-        """Has a step write over an array that is no longer needed, which saves a new one's page faults."""
-        return {} if traced else {"out": spent}
-
-    peaks = reduced(lib.detach(src), keys, "amax")
-    alive = peaks != -math.inf
-    shifts = spread(xp.where(alive, peaks, 0))
-    shifted = xp.subtract(src, shifts, **over(shifts))
-    drops = keys.invalid == "skip" or keys.ignore is not None or isinstance(keys.values, Groups)
-    if (log and traced) or (drops and keys.is_elementwise):  # a group of only -inf gets no gradient either
-        shifted = xp.where(spread(alive), shifted, -math.inf)
-    elif drops:
-        kept = spread(lib.full(src, (keys.size,), True, BOOL), 0)
-        shifted = xp.where(
-            kept.reshape(replace_axis((1,) * src.ndim, dim, keys.shape[0])), shifted, -math.inf
-        )
-    if log:
-        totals = xp.where(alive, reduced(shifted, checked, "logsumexp"), 0)
-        return xp.subtract(shifted, spread(totals), **over(shifted))
-    powers = xp.exp(shifted, **over(shifted))
-    totals = reduced(powers, checked, "sum")
-    totals = xp.where(totals == 0, 1, totals)  # an empty group must not put NaN into a gradient
-    return xp.multiply(powers, spread(1 / totals), **over(powers))
+    wide = lib.cast(src, FLOAT32) if dtype.itemsize < 4 else src
+    result = solve(lib, Softmax(wide, dim, keys, bool(log)), wide)
+    return result if wide is src else lib.cast(result, dtype)

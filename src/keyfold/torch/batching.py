@@ -8,9 +8,20 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from keyfold.core.problem import Dots, Extent, Fresh, Histogram, Index, Scatter, Take, held_array, indices_of
+from keyfold.arrays.layout import replace_axis
+from keyfold.core.problem import (
+    Dots,
+    Extent,
+    Fresh,
+    Histogram,
+    Index,
+    Scatter,
+    Softmax,
+    Take,
+    held_array,
+    indices_of,
+)
 from keyfold.groups import Groups
-from keyfold.ops.arguments import replace_axis
 from keyfold.torch import schemas, steps
 
 
@@ -92,10 +103,10 @@ def _scatter(batch: Batch, problem: Scatter) -> Any:
     )
 
 
-def _take(batch: Batch, problem: Take) -> Any:
+def _along_entries(batch: Batch, problem: Take | Softmax) -> Any:
     src = batch.spread(problem.src)
     index = _index(batch, problem.index, problem.dim, src)
-    return index and schemas.call_op(Take(src, problem.dim + 1, index))
+    return index and schemas.call_op(replace(problem, src=src, dim=problem.dim + 1, index=index))
 
 
 def _dots(batch: Batch, problem: Dots) -> Any:
@@ -117,7 +128,8 @@ def _histogram(batch: Batch, problem: Histogram) -> Any:
 
 _AS_FIBERS: dict[type, Callable[[Batch, Any], Any]] = {
     Scatter: _scatter,
-    Take: _take,
+    Take: _along_entries,
+    Softmax: _along_entries,
     Dots: _dots,
     Histogram: _histogram,
 }

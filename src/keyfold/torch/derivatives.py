@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from keyfold.arrays import Shape, tensors
-from keyfold.core.problem import Dots, Fresh, Histogram, Index, Scatter, Take
+from keyfold.core.problem import Dots, Fresh, Histogram, Index, Scatter, Softmax, Take
 from keyfold.core.reductions import REDUCTIONS
 from keyfold.groups import Groups
-from keyfold.torch import linear, schemas, steps, termwise
+from keyfold.torch import linear, schemas, softmax, steps, termwise
 
 
 class Unsaved(NamedTuple):
@@ -181,6 +181,11 @@ def _keep_take(saved: Saved, problem: Take, *_: Any) -> Getter:
     return lambda s: (dim, index(s))
 
 
+def _keep_softmax(saved: Saved, problem: Softmax, needs: Any, operands: Any, out: Tensor, _: Any) -> Getter:
+    result, dim, index, log = saved.tensor(out), problem.dim, saved.checked(problem.index), problem.log
+    return lambda s: (result(s), dim, index(s), log)
+
+
 def _keep_dots(saved: Saved, problem: Dots, needs: Sequence[bool], *_: Any) -> Getter:
     left, right = saved.tensor(problem.left, needs[1]), saved.tensor(problem.right, needs[0])
     index, gather, dtype = saved.checked(problem.index), saved.checked(problem.gather), problem.dtype
@@ -213,6 +218,7 @@ DERIVATIVES: dict[type, Derivative] = {
         lambda dim, index, grad, needs: (steps.reduce(grad, dim, index),),
         lambda dim, index, src: steps.take(src, dim, index),
     ),
+    Softmax: Derivative(lambda problem: (problem.src,), _keep_softmax, softmax.pull, softmax.push),
     Dots: Derivative(
         lambda problem: (problem.left, problem.right), _keep_dots, linear.pull_dots, linear.push_dots
     ),

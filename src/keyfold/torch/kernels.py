@@ -7,6 +7,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from keyfold.arrays import tensors
+from keyfold.arrays.layout import replace_axis
 from keyfold.core.dispatch import execute
 from keyfold.core.dtypes import INT32, INT64
 from keyfold.core.problem import (
@@ -17,11 +18,11 @@ from keyfold.core.problem import (
     Histogram,
     Ravel,
     Scatter,
+    Softmax,
     Take,
     held_array,
     indices_of,
 )
-from keyfold.ops.arguments import replace_axis
 from keyfold.torch import schemas, termwise
 
 
@@ -66,6 +67,8 @@ def fake(name: str, *arguments: Any) -> Any:
     if isinstance(problem, Take):
         src, dim = problem.src, problem.dim
         return src.new_empty(replace_axis(src.shape, dim, index.entries(dim)))
+    if isinstance(problem, Softmax):
+        return problem.src.new_empty(problem.src.shape)
     if isinstance(problem, Histogram):
         batch = [length for axis, length in enumerate(like.shape) if axis not in problem.dims]
         bins = [_unknown_length(like)] if problem.grows else [each.size for each in problem.inputs]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from keyfold.arrays import tensors
+from keyfold.arrays.layout import replace_axis
 from keyfold.core.problem import (
     Dots,
     Extent,
@@ -19,11 +20,11 @@ from keyfold.core.problem import (
     Problem,
     Ravel,
     Scatter,
+    Softmax,
     Take,
     keys_of,
 )
 from keyfold.groups import Groups
-from keyfold.ops.arguments import replace_axis
 
 _INDEX = (
     "Tensor? {0}, Tensor? {0}_offsets, Tensor? {0}_order, SymInt {0}_size, SymInt[] {0}_shape, str {0}_rules"
@@ -41,6 +42,7 @@ SCHEMAS = {
     "scatter_": f"(Tensor(a!) target, {_SCATTER}) -> ()",
     "scatter_backward": f"(Tensor grad, Tensor? arg, bool[] needs, {_SCATTER}) -> (Tensor, Tensor)",
     "take": f"(Tensor src, {_INDEX.format('index')}, int dim) -> Tensor",
+    "softmax": f"(Tensor src, {_INDEX.format('index')}, int dim, bool log) -> Tensor",
     "dots": f"(Tensor left, Tensor right, {_PAIR}, ScalarType dtype) -> Tensor",
     "histogram": f"(Tensor? weights, {_INDICES}, int[] dims, ScalarType dtype, bool grows) -> Tensor",
     "ravel": f"({_INDICES}) -> Tensor",
@@ -60,6 +62,8 @@ def call_op(problem: Problem) -> Any:
         return (ops.scatter_arg if problem.return_arg else ops.scatter).default(*pack_scatter(problem))
     if isinstance(problem, Take):
         return ops.take.default(problem.src, *_pack(problem.index), problem.dim)
+    if isinstance(problem, Softmax):
+        return ops.softmax.default(problem.src, *_pack(problem.index), problem.dim, problem.log)
     if isinstance(problem, Dots):
         indices = *_pack(problem.index), *_pack(problem.gather)
         return ops.dots.default(problem.left, problem.right, *indices, tensors.NATIVE[problem.dtype])
@@ -151,6 +155,7 @@ UNPACK: dict[str, Callable[..., Any]] = {
     "scatter_arg": functools.partial(unpack_scatter, return_arg=True),
     "scatter_": functools.partial(unpack_scatter, in_place=True),
     "take": lambda src, *rest: Take(src, rest[-1], _index(*rest[:-1])),
+    "softmax": lambda src, *rest: Softmax(src, rest[-2], _index(*rest[:-2]), rest[-1]),
     "dots": lambda left, right, *rest: _dots(left, right, *_pair(rest), rest[-1]),
     "histogram": lambda weights, *rest: _histogram(weights, _indices(*rest[:-3]), *rest[-3:]),
     "ravel": lambda *arguments: Ravel(_indices(*arguments)),

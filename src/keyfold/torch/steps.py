@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from keyfold.arrays import tensors
+from keyfold.arrays.layout import replace_axis
 from keyfold.core.dispatch import solve
 from keyfold.core.problem import Fresh, Group, Index, Problem, Scatter, Take, held_array, indices_of, keys_of
 from keyfold.groups import Groups
-from keyfold.ops.arguments import replace_axis
 
 
 def run(problem: Problem, *data: Tensor | None) -> Any:

@@ -14,7 +14,7 @@ from keyfold.core.spec import Buffers
 __all__ = ["NAME", "guess_length", "plan", "run"]
 
 NAME = "cpu"
-PROVES_SUMS = TALLIES = KEEPS_EXPONENTS = True
+PROVES_SUMS = TALLIES = SPREADS = KEEPS_EXPONENTS = True
 
 
 def run(plan: Plan, buffers: Sequence[Buffers]) -> Any:
@@ -57,6 +57,7 @@ _LAUNCHERS: dict[str, Callable[[Run, Plan, Buffers], Any]] = {
     "scatter": _scatter,
     "histogram": _histogram,
     "take": take.take,
+    "spread": take.spread,
     "dots": take.dots,
     "ravel": index.ravel,
     "extent": index.extent,

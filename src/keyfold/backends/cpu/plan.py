@@ -58,6 +58,8 @@ def plan(spec: Spec) -> Plan:
         return _plan_reduction(spec, threads, settings.current.get().strategy)
     if spec.kind == "take":
         return plan_take(spec, threads)
+    if spec.kind == "spread":
+        return _plan_spread(spec, threads)
     if spec.kind == "group":
         threads = sort_threads(spec.entries, spec.size, threads)
         schedule = Schedule(threads, threads)
@@ -351,11 +353,18 @@ def _block_width(spec: Spec, itemsize: int) -> int:
     return int(block) if block * itemsize >= 64 else 0
 
 
-def plan_take(spec: Spec, threads: int) -> Plan:
-    itemsize, transposed = spec.out.dtype.itemsize, _wants_transposing(spec)
+def _plan_spread(spec: Spec, threads: int) -> Plan:
+    plan = plan_take(spec, threads, tile=256)
+    lanes = 1 if spec.is_elementwise else _lanes_for(spec, spec.width, 16)
+    schedule = replace(plan.schedule, lanes=lanes)
+    return Plan(spec, "spread", Order(), schedule, ("each group's row is joined to those of its entries",))
+
+
+def plan_take(spec: Spec, threads: int, tile: int = 1 << 16) -> Plan:
+    itemsize, transposed = spec.out.dtype.itemsize, spec.kind == "take" and _wants_transposing(spec)
     threads = threads_for(spec.terms * 2 * itemsize + spec.batch * spec.entries * 16, threads)
     spec = _transposed(spec) if transposed else spec
-    tile = greatest(least(spec.width, 256 if spec.is_elementwise else 1 << 16), 1)
+    tile = greatest(least(spec.width, 256 if spec.is_elementwise else tile), 1)
     lanes = 1 if spec.is_elementwise else _lanes_for(spec, tile // 2 + 1, min(256 // itemsize, 64))
     independent = greatest(spec.batch * ceil_div(spec.width, tile), 1)
     slices = 1 if threads == 1 else ceil_div(slices_for(spec.terms, threads), independent)

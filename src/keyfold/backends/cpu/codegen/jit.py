@@ -122,6 +122,9 @@ def _origin() -> str:
     """All that machine code depends on, beside its kernel and variant."""
     here, package = Path(__file__).parent, Path(__file__).parents[3]
     files = [file for name in ("codegen", "kernels", "runtime") for file in here.with_name(name).glob("*.py")]
-    files += [package / "core/reductions.py", package / "core/dtypes.py", *package.glob("prepared/*.py")]
+    files += [
+        *(package / f"core/{name}.py" for name in ("dtypes", "reductions", "softmax")),
+        *package.glob("prepared/*.py"),
+    ]
     sources = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
     return f"{sources} {numba.__version__} {binding.llvm_version_info} {TRIPLE} {PROCESSOR} {FEATURES}"

@@ -105,6 +105,7 @@ class Variant(NamedTuple):
     hashes: bool = False
     direct: bool = False
     looks_ahead: bool = False  # slots, or the rows of runs, are prefetched
+    formula: str = ""
     keys: Access | None = None  # of the index, for a kernel that reads it itself
 
     @property

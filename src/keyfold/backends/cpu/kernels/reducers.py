@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keyfold.backends.cpu.codegen.convert import convert
+from keyfold.backends.cpu.codegen.exponential import exp_of_minus
 from keyfold.backends.cpu.codegen.memory import Number, converted, held_type
 from keyfold.backends.cpu.codegen.vector import Vector
 from keyfold.core.dtypes import FLOAT64, INT64, UINT64, DType, integer_like
@@ -217,28 +218,13 @@ class LogSumExp(Reducer):
 
     def merge(self, a: State, b: State) -> State:
         rises = b[0] > a[0]
-        scale = _exp_of_minus((a[0] - b[0]).apply("fabs"))
+        scale = exp_of_minus((a[0] - b[0]).apply("fabs"))
         lesser = (rises.choose(a[1], b[1]) + 1) * scale
         return [rises.choose(b[0], a[0]), rises.choose(b[1], a[1]) + lesser]
 
     def finish(self, state: State, count: Vector) -> Number:
         others, whole = state[1], state[1] + 1  # log1p: the quotient undoes the rounding of `whole`
         return [state[0] + whole.equals(1).choose(others, whole.apply("log") * (others / (whole - 1)))]
-
-
-def _exp_of_minus(x: Vector) -> Vector:
-    """exp(-x) for x >= 0, and 0 for NaN. LLVM's own `exp` would call the C library lane by lane."""
-    in_range = x < 746
-    x = in_range.choose(x, 0)
-    rounded = x * (1 / math.log(2)) + 2.0**52  # the number of halvings, in the low bits
-    halvings = rounded - 2.0**52
-    # log(2) in two parts, of which the first multiplies exactly.
-    rest = halvings * 0.693145751953125 - x + halvings * 1.4286068203094173e-06
-    series = x.alike(1 / math.factorial(13))
-    for power in range(12, -1, -1):
-        series = series * rest + 1 / math.factorial(power)
-    lifted = (series.bits() - (rounded.bits() - 64 << 52)).view(FLOAT64)  # so that it is not subnormal yet
-    return in_range.choose(lifted * 2.0**-64, 0)
 
 
 def reducer_for(reduce: str, dtype: DType, with_position: bool) -> Reducer:

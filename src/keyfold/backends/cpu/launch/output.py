@@ -66,7 +66,8 @@ class Output:
         self._spec, self._at = spec, at
         self.out, self.base = spec.out, spec.base or Operand(spec.out.dtype)
         if not (visits_all or spec.in_place):
-            copy(call, self.out, at.out, self.base, at.base, (spec.batch, spec.size, spec.width))
+            if not spec.zeroed:
+                copy(call, self.out, at.out, self.base, at.base, (spec.batch, spec.size, spec.width))
             self.base, self._at = spec.out, at._replace(base=at.out)
 
     def along_keys(self) -> None:

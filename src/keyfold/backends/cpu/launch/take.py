@@ -3,6 +3,7 @@
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import take as kernels
 from keyfold.backends.cpu.kernels.jobs import Job, Reader, Variant
+from keyfold.backends.cpu.kernels.spread import spread_rows
 from keyfold.backends.cpu.launch.index import check, reader, readers_of
 from keyfold.backends.cpu.launch.job import Run, access, sliced, strided
 from keyfold.backends.cpu.plan import Plan, copy_lanes, plan_take, slices_for, threads_for
@@ -55,27 +56,50 @@ def _take(call: Run, plan: Plan, readers: list[Reader], start: int, to: int) -> 
     if not spec.terms:  # rows of no columns are not copied, but their index is still checked
         call.launch(check(call, readers, 1, spec.entries, 1))
         return
-    tiles, elementwise = ceil_div(spec.width, schedule.tile_width), spec.is_elementwise
-    split = sliced(spec.entries, schedule.slices, tiles=tiles, tile_width=schedule.tile_width)
-    split.looks_ahead = schedule.looks_ahead
-    job = Job(
-        entries=spec.entries,
-        width=spec.width,
-        out=strided(spec.out, to),
-        src=strided(spec.src, start),
-        split=split,
-    )
+    (job, tasks), elementwise = _tiled(plan, start, to), spec.is_elementwise
     variant = Variant(
         "replace", spec.src.dtype, schedule.lanes, src=access(spec.src), out=access(spec.out, written=True)
     )
     variant = variant._replace(
         elementwise=elementwise, wide=elementwise or schedule.tile_width > schedule.lanes
     )
-    call.launch(
-        call.job(
-            kernels.take_rows, variant, spec.batch * tiles * split.slices, schedule.threads, job, readers
-        )
+    call.launch(call.job(kernels.take_rows, variant, tasks, schedule.threads, job, readers))
+
+
+def _tiled(plan: Plan, start: int, to: int) -> tuple[Job, int]:
+    """The job that fills rows of `out` from those of `src`, and the number of its tasks."""
+    spec, schedule = plan.spec, plan.schedule
+    tiles = ceil_div(spec.width, schedule.tile_width)
+    split = sliced(spec.entries, schedule.slices, tiles=tiles, tile_width=schedule.tile_width)
+    split.looks_ahead = schedule.looks_ahead
+    out, src = strided(spec.out, to), strided(spec.src, start)
+    return Job(
+        entries=spec.entries, width=spec.width, out=out, src=src, split=split
+    ), spec.batch * tiles * split.slices
+
+
+def spread(call: Run, plan: Plan, buffers: Buffers) -> None:
+    spec, schedule, address = plan.spec, plan.schedule, buffers.lib.address
+    dense, lanes = Access(spec.term), schedule.lanes
+    job, tasks = _tiled(plan, address(buffers.src), address(buffers.out))
+    job.weights.address, job.base.address = (
+        address(buffers.weights),
+        address(buffers.base) if spec.base else 0,
     )
+    variant = Variant(
+        "replace",
+        spec.term,
+        lanes,
+        spec.width % lanes != 0,
+        src=dense,
+        weights=dense,
+        out=dense,
+        base=spec.base and dense,
+        elementwise=spec.is_elementwise,
+        wide=spec.is_elementwise or spec.width > lanes,
+        formula=spec.formula,
+    )
+    call.launch(call.job(spread_rows, variant, tasks, schedule.threads, job, readers_of(spec, buffers, call)))
 
 
 def dots(call: Run, plan: Plan, buffers: Buffers) -> None:
