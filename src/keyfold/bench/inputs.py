@@ -97,6 +97,9 @@ def _draw_keys(rng: np.random.Generator, pattern: str, entries: int, size: int) 
         keys = np.repeat(rng.permutation(size), rng.multinomial(entries, shares / shares.sum()))
         rng.shuffle(keys)
         return keys
+    if pattern == "degrees":  # as in a graph of links: most nodes have a few, and some have thousands
+        shares = rng.lognormal(0, 1.3, size)
+        return rng.choice(size, entries, p=shares / shares.sum())
     keys = rng.integers(size, size=entries)
     if pattern == "hot":
         keys[rng.random(entries, np.float32) < 0.9] = rng.integers(size)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from keyfold.bench import resources
+from keyfold.bench import cores, resources
 from keyfold.bench.measure import Setup, compare
 from keyfold.bench.results import Result
 from keyfold.bench.settings import Cases, Settings
@@ -14,6 +14,7 @@ from keyfold.bench.sweep import power, sweep
 from keyfold.bench.workload import is_installed
 from keyfold.bench.workloads import (
     everyday,
+    graphs,
     programs,
     row_peers,  # noqa: F401  (it enters the peers of Rows)
 )
@@ -21,7 +22,7 @@ from keyfold.bench.workloads.chunked import Chunked
 from keyfold.bench.workloads.counts import Counts, SmallCounts
 from keyfold.bench.workloads.elements import Elements, SparseUpdate
 from keyfold.bench.workloads.exact import ExactCounts, ExactRows
-from keyfold.bench.workloads.fused import GridAt, JointTable, Softmax
+from keyfold.bench.workloads.fused import GridAt, Grouping, JointTable, Softmax
 from keyfold.bench.workloads.messages import Messages
 from keyfold.bench.workloads.rows import Rows, SmallRows
 from keyfold.bench.workloads.stand_in import StandIn
@@ -163,6 +164,7 @@ def _fused(s: Settings) -> Cases:
     learned = replace(graph, edges=s.entries(2**21), route="Groups", gradients=("src", "weights"))
     yield "2^21 messages, Groups, forward and backward with the weights' gradient", learned
     yield "edge softmax, 8 heads", Softmax(graph.edges, s.moved(8), graph.nodes)
+    yield "group, 2^22 into 2^17", Grouping(graph.edges, graph.nodes)
     yield "joint table of two uint8 masks", JointTable(s.entries(2**24), s.moved(19))
     yield "at, 2^22 points on a 1024x1024 grid", GridAt(s.entries(2**22), s.moved(1024))
 
@@ -191,6 +193,30 @@ def _dask(s: Settings) -> Cases:
 def _start_up(s: Settings) -> Cases:
     yield "bincount", "kf.bincount(index)"
     yield "index_add_", "kf.index_add_(out, 0, index, src)"
+
+
+def _many_cores(s: Settings) -> Cases:
+    if not s.on_host:
+        return
+    scalars, million = s.entries(2**24), s.scaled(2**20)
+    yield "counts, 2048 bins", Counts(scalars, s.moved(2048))
+    yield "counts, 50257 bins zipf", Counts(scalars, s.scaled(50257), "zipf")
+    yield "counts, 2^20 bins", Counts(scalars, million)
+    yield "weighted counts, 2^20 bins", Counts(scalars, million, dtype="float32")
+    yield "weighted counts, 2^20 bins hot", Counts(scalars, million, "hot", dtype="float32")
+    for entries, width, size in ((2**20, 128, 2**16), (2**22, 16, 2**17), (2**22, 3, 2**17)):
+        name, rows = _rows_case(s, entries, width, size, "uniform", "float32", "sum")
+        yield name, rows
+        yield f"{name}, sorted", replace(rows, route="sorted")
+    for dim, reduce in itertools.product((0, 1), ("sum", "replace")):
+        yield f"4096x4096 dim {dim} {reduce}", Elements((s.entries(4096), s.moved(4096)), dim, reduce)
+    yield "2^22 scalars replace", Elements((s.entries(2**22),), 0, "replace")
+    yield "2^20x4 full index sum", Elements((s.entries(2**20), s.moved(4)), 0)
+    yield "at, 2^22 points on a 1024x1024 grid", GridAt(s.entries(2**22), s.moved(1024))
+    yield "edge softmax, 8 heads", Softmax(s.entries(2**22), s.moved(8), s.scaled(2**17))
+    yield "group, 2^22 into 2^17", Grouping(s.entries(2**22), s.scaled(2**17))
+    yield "group, 2^22 into 2^20", Grouping(s.entries(2**22), million)
+    yield "2^21 messages x64", Messages(s.entries(2**21), s.scaled(2**17), s.moved(64))
 
 
 def _growth(s: Settings) -> Cases:
@@ -226,6 +252,7 @@ def _own_index(s: Settings) -> Cases:
         yield from _prepared(name, replace(rows, index_type="int64"))
     if len(s.own) == 2:
         yield from _messages(Messages(entries, size, 128, "own"))
+        yield from graphs.on_graph("graph", entries, size, "own", s)
 
 
 FAMILIES = (
@@ -239,11 +266,13 @@ FAMILIES = (
     Family("Everyday", _everyday),
     Family("Exact sums", _exact),
     Family("Fused", _fused),
+    Family("Graphs", graphs.cases),
     Family("Programs", programs.cases),
     Family("torch_scatter", _stand_in),
     Family("Dask", _dask),
     Family("Start-up", _start_up, resources.start_up),
     Family("First calls", lambda s: iter([("twenty", None)] * s.on_host), resources.first_calls),
+    Family(f"{cores.CORES} cores", _many_cores, cores.modelled),
     Family("Growth", _growth, resources.growth),
     Family("Memory", _memory, resources.extra_memory),
     Family("Sweep", sweep, default=False),

@@ -15,6 +15,7 @@ class Settings(NamedTuple):
     chip: Any = None  # to plan for, whatever the device is
     explains: bool = False  # a call stops at its first plan
     insists: bool = False  # a call that cannot be recorded raises
+    team: Any = None  # runs the CPU's jobs in place of threads, for a model of more cores
     most_threads: int = MAX_THREADS  # for callers that already run one call on each core
 
 

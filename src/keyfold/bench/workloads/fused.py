@@ -1,4 +1,4 @@
-"""Calls that stand for several steps elsewhere: softmax within groups, a joint table, and `at` on a grid."""
+"""Calls that stand for several steps elsewhere: softmax in groups, `group`, a joint table and `at`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import keyfold as kf
-from keyfold.bench.expected import Expected, scattered
+from keyfold.bench.expected import Expected, close_to, scattered
 from keyfold.bench.inputs import Inputs
 from keyfold.bench.workload import Call, Operands, Workload, peer
 from keyfold.bench.workloads.counts import ihist_counter
@@ -41,6 +41,31 @@ def _pyg_softmax(w: Softmax, a: Operands) -> Call:
 
     src, index, nodes = a.src, a.index, w.nodes
     return lambda: softmax(src, index, num_nodes=nodes)
+
+
+@dataclass(frozen=True)
+class Grouping(Workload):
+    entries: int
+    size: int
+
+    def draw(self, inputs: Inputs) -> dict[str, Any]:
+        description = "uniform", self.entries, self.size
+        return {"index": inputs.index(*description), "pos": inputs.order(*description)}
+
+    def expected(self, a: Operands) -> list[Expected]:
+        return [close_to(a.pos, 0, 0)]
+
+    def moved_bytes(self, a: Operands) -> int:
+        return a.index.nbytes + 4 * (self.entries + self.size)
+
+    def keyfold(self, a: Operands) -> Call:
+        return lambda: kf.group(a.index, self.size)._order
+
+
+@peer(Grouping, "np.argsort", "numpy")
+@peer(Grouping, "torch.argsort", "torch")
+def _argsort(w: Grouping, a: Operands) -> Call:
+    return lambda: a.xp.argsort(a.index, stable=True)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class Messages(Workload):
     pattern: str = "uniform"  # of the destinations; with "segments" the edges come in their order
     route: str = "index"  # or "Groups" or "segments"
     gradients: tuple[str, ...] = ()  # of "src", and perhaps "weights"
+    weighted: bool = True
 
     def draw(self, inputs: Inputs) -> dict[str, Any]:
         drawn = {
@@ -30,6 +31,8 @@ class Messages(Workload):
             "src": inputs.values((self.nodes, self.width), "float32"),
             "weights": inputs.values((self.edges,), "float32", "weights"),
         }
+        if not self.weighted:
+            drawn["weights"] = np.ones(self.edges, np.float32)
         if self.gradients:
             drawn["incoming"] = inputs.values((self.nodes, self.width), "float32", "incoming")
         if self.route != "index":
@@ -68,13 +71,16 @@ class Messages(Workload):
         one_way = 2 * a.src.nbytes + a.weights.nbytes + indices
         return one_way * (1 + bool(self.gradients)) + ("weights" in self.gradients) * a.weights.nbytes
 
-    def keyfold(self, a: Operands) -> Call | None:
+    def keyfold(self, a: Operands, reduce: str = "sum") -> Call | None:
         index, gather, nodes = a.index, a.gather, self.nodes
         if self.route != "index":
             index = kf.segments(a.offsets) if self.route == "segments" else kf.group(index, nodes)
             gather = kf.group(gather, nodes)
         return self.with_backward(
-            a, lambda src, weights: kf.aggregate(src, index, size=nodes, gather=gather, weights=weights)
+            a,
+            lambda src, weights: kf.aggregate(
+                src, index, reduce, size=nodes, gather=gather, weights=weights if self.weighted else None
+            ),
         )
 
     def with_backward(self, a: Operands, forward: Callable[[Any, Any], Any]) -> Call | None:
@@ -157,7 +163,12 @@ def _embedding_bag(w: Messages, a: Operands) -> Call | None:
 
     def prepare(offsets: Any, columns: Any) -> Product:
         return lambda values, rows: bag(
-            columns, rows, offsets, mode="sum", per_sample_weights=values, include_last_offset=True
+            columns,
+            rows,
+            offsets,
+            mode="sum",
+            per_sample_weights=values if w.weighted else None,
+            include_last_offset=True,
         )
 
     return _by_matrix(w, a, prepare)

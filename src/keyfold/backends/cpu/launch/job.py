@@ -10,6 +10,7 @@ from keyfold.backends.cpu.kernels import tasks
 from keyfold.backends.cpu.kernels.jobs import Job, Reader, Split, Status, Strided
 from keyfold.backends.cpu.runtime.pool import team_for
 from keyfold.backends.cpu.runtime.threads import thread_count
+from keyfold.core import settings
 from keyfold.core.errors import BadData
 from keyfold.core.spec import Operand
 from keyfold.prepared.recording import effects
@@ -48,7 +49,9 @@ class Run:
             job.status.threads = threads = 1 if threads == 1 else least(threads, count)
             job.status.grain = greatest(count // (64 * threads), 1)
             if threads > 1:
-                job.status.parallel, job.status.team = team_for(self._device, self.threads)
+                job.status.parallel, job.status.team = settings.current.get().team or team_for(
+                    self._device, self.threads
+                )
         job.readers, job.reader = len(readers), readers[0] if readers else Reader()
         return [word for record in (job, *readers[1:]) for word in words_of(record)]
 

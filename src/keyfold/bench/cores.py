@@ -1,0 +1,59 @@
+"""Scaling to more cores than the machine has, by a model: an upper bound, since nothing contends."""
+
+import ctypes
+import statistics
+import time
+from typing import Any
+
+import keyfold as kf
+from keyfold.backends.cpu.codegen.records import offset_of
+from keyfold.backends.cpu.kernels.jobs import Status
+from keyfold.bench.measure import Setup, bound_keyfold
+from keyfold.bench.results import Figure, Result
+from keyfold.core import settings
+
+CORES = 16
+_UNTIMED = 2  # calls, after which the rest are prepared
+_Work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+_Parallel = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)
+
+
+class Model:
+    """Stands for a team of threads. It runs every task itself, and notes the time that they would save."""
+
+    def __init__(self) -> None:
+        self.saved = 0.0
+        self._function = _Parallel(self._run)
+        self.team = ctypes.cast(self._function, ctypes.c_void_p).value, 0
+
+    def _run(self, work: int, job: int, threads: int, _: int) -> int:
+        start = time.perf_counter()
+        _Work(work)(job)
+        tasks = ctypes.c_int64.from_address(job + 8 * offset_of(Status, "tasks")).value
+        turns = -(-tasks // threads)  # of the busiest thread
+        self.saved += (time.perf_counter() - start) * (1 - turns / tasks)
+        return 0
+
+
+_model = Model()  # prepared calls keep its address
+
+
+def modelled(workload: Any, setup: Setup) -> Result:
+    """The plan for one thread, beside the plan for many with each launch's time divided among them."""
+    call = bound_keyfold(workload, setup, "numpy")
+
+    def seconds() -> float:
+        _model.saved = 0
+        return setup.machine.time(call) - _model.saved
+
+    def median(threads: int) -> float:
+        kf.set_num_threads(threads)
+        return statistics.median([seconds() for _ in range(_UNTIMED + setup.pace.least_rounds)][_UNTIMED:])
+
+    try:
+        with settings.changed(team=_model.team):
+            one, many = median(1), median(CORES)
+    finally:
+        kf.set_num_threads(setup.machine.threads)
+    figures = [Figure("one core", one, "s"), Figure("modelled", many, "s"), Figure("gain", one / many, "x")]
+    return Result(workload=repr(workload), figures=figures)
