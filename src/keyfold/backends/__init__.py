@@ -71,6 +71,10 @@ class Inapplicable(Exception):
         super().__init__(f"the strategy {strategy!r} was forced, but does not apply to this problem")
 
 
+class Unavailable(RuntimeError):
+    """The back end for a device cannot run on this machine."""
+
+
 class Planned(BaseException):
     """Carries a plan up to `explain`, and so stops the call before it runs."""
 

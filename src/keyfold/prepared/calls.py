@@ -195,7 +195,7 @@ def prepared(function: Function) -> Function:
         f"{each.name}=" * (each.kind is each.KEYWORD_ONLY) + each.name for each in parameters
     )
     bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-    scope = {"function": function, "modules": sys.modules, "under_dynamo": _under_dynamo}
+    scope = {"function": function, "modules": sys.modules, "under_dynamo": under_dynamo}
     scope["calls"] = calls = Calls(
         function, eval(f"lambda {names}: function({arguments})", scope), len(parameters)
     )
@@ -204,7 +204,7 @@ def prepared(function: Function) -> Function:
     return cast(Function, functools.wraps(function)(scope[function.__name__]))  # type: ignore[arg-type]
 
 
-def _under_dynamo() -> bool:
+def under_dynamo() -> bool:
     torch = sys.modules["torch"]
     return torch.compiler.is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback()
 

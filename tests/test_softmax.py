@@ -1,0 +1,43 @@
+"""The kernel that spreads, over the shapes that it treats apart, and its exponential."""
+
+import numpy as np
+import pytest
+import torch
+
+import keyfold as kf
+from keyfold.compat import torch_scatter
+from support import draw, draw_index
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((1500,), 0), ((700, 3), 0), ((2, 300, 8), 1), ((3, 600), 1), ((9, 300), 0)]
+)
+def test_shapes_with_dropped_entries(backend, rng, shape, dim, log):
+    index = draw_index(rng, shape[dim], 8) - 1
+    backend.check(kf.softmax, draw(rng, shape), index, dim=dim, log=log, ignore_index=-1)
+
+
+@pytest.mark.parametrize("shape", [(50, 3), (20, 300)])
+def test_an_index_for_each_element(rng, shape):
+    src, index = torch.tensor(draw(rng, shape)), torch.tensor(draw_index(rng, shape, 4))
+    columns = [kf.softmax(*pair) for pair in zip(src.T, index.T, strict=True)]
+    assert torch.equal(torch_scatter.scatter_softmax(src, index, 0), torch.stack(columns, 1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_exponential_over_its_whole_range(dtype):
+    """Beside a 0, so small a term leaves the sum at 1, and its share is its power."""
+    facts = np.finfo(dtype)
+    terms = np.linspace(np.log(facts.smallest_subnormal) - 3, np.log(facts.eps) - 1, 20_000, dtype=dtype)
+    shares = kf.softmax(np.stack([terms, np.zeros_like(terms)]), [0, 0])[0]
+    powers = np.exp(terms.astype(np.longdouble))
+    assert (abs(shares - powers) <= 2 * facts.eps * powers + facts.smallest_subnormal).all()
+
+
+def test_the_gradient_has_the_same_bits_when_it_is_differentiable(rng):
+    src, grad = (torch.tensor(draw(rng, (300, 5))) for _ in range(2))
+    out = kf.softmax(src.requires_grad_(), draw_index(rng, 300, 9) - 1, ignore_index=-1)
+    (composed,), (fused,) = (torch.autograd.grad(out, src, grad, create_graph=each) for each in (True, False))
+    assert composed.requires_grad
+    assert torch.equal(composed, fused)
