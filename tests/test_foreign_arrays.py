@@ -164,7 +164,7 @@ REFUSED = {
     "subclass under a mask": (np.ma.array(np.ones(4).view(Metres)), "Metres"),
     "subclass when read": (Variable(np.ones(4).view(Metres)), "Metres"),
     "tensor subclass": (torch.ones(4).as_subclass(MetresTensor), "MetresTensor.* as_subclass"),
-    "labels": (pd.Categorical(list("abab")), "codes"),
+    "labels": (pd.Categorical(list("abab")), "group_by"),
     "128 bits": (pl.Series([1] * 4, dtype=pl.Int128), "cast it"),
     "arrow extension": (pa.array(pd.period_range("2020", periods=4).array), "its storage"),
     "lazy xarray": (xr.DataArray(da.ones(4)), "lazy array"),

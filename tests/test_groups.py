@@ -51,7 +51,7 @@ def test_segments_far_from_zero(backend):
     assert [each.tolist() for each in _shown(groups)] == [[1, 1], [start, start + 1], [0, 0, 2]]
 
 
-@pytest.mark.parametrize("make", [kf.group, kf.segments])
+@pytest.mark.parametrize("make", [kf.group, kf.group_by, kf.segments])
 def test_it_is_immutable_and_owns_its_arrays(backend, make):
     given = backend.put(np.array([0, 1, 1, 4]))
     groups = make(given)
@@ -69,7 +69,7 @@ def test_it_is_immutable_and_owns_its_arrays(backend, make):
     assert [each.tolist() for each in _shown(groups)] == before
 
 
-@pytest.mark.parametrize("make", [kf.group, kf.segments])
+@pytest.mark.parametrize("make", [kf.group, kf.group_by, kf.segments])
 def test_it_can_be_pickled_and_copied(backend, make):
     groups = backend.run(make, np.array([0, 1, 1, 4]))
     for twin in (pickle.loads(pickle.dumps(groups)), copy.deepcopy(groups)):
@@ -101,11 +101,14 @@ def _uses(rng):
 
 
 @pytest.mark.parametrize("use", _uses(np.random.default_rng(0)))
-@pytest.mark.parametrize("kind", ["group", "segments"])
+@pytest.mark.parametrize("kind", ["group", "group_by", "segments"])
 def test_it_stands_for_its_index(backend, rng, kind, use):
     if kind == "group":
         index = np.array([2, -1, 0, 2, 4, 2, 0, -1, 1, 2, 4, 0])
         groups = backend.run(kf.group, index, invalid="skip")
+    elif kind == "group_by":
+        index = np.array([2, -1, 0, 2, 4, 2, 0, -1, 1, 3, 4, 0])
+        groups = backend.run(kf.group_by, np.where(index < 0, np.nan, index * 1e9))
     else:
         # Only the rows of a source may go on past the last offset; another index may not.
         offsets = np.array([1, 3, 4, 9, 9, 12 if use in ("gather", "joint table", "pos") else 10])

@@ -17,6 +17,7 @@ from keyfold.ops.elements import (
     scatter_reduce_,
 )
 from keyfold.ops.explain import Explanation, explain
+from keyfold.ops.group_by import group_by
 from keyfold.ops.grouping import group, segments
 from keyfold.ops.rows import (
     index_add,
@@ -44,6 +45,7 @@ __all__ = [
     "explain",
     "get_num_threads",
     "group",
+    "group_by",
     "index_add",
     "index_add_",
     "index_reduce",

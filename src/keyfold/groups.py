@@ -9,7 +9,7 @@ from keyfold.core.dtypes import INT64, position_type
 class Groups:
     """An index, checked and sorted once, and accepted wherever a 1-D index is.
 
-    Make one with `group` or `segments`. It is immutable and owns its arrays.
+    Make one with `group_by`, `group` or `segments`. It is immutable and owns its arrays.
     """
 
     _fields = ("_offsets", "_order", "_keys", "_stop")  # the arguments of `trusted`
@@ -48,6 +48,11 @@ class Groups:
     def size(self) -> int:
         """The number of groups, empty ones included."""
         return self._offsets.shape[0] - 1
+
+    @property
+    def keys(self) -> tuple[Array, ...]:
+        """For each key, its value in each group."""
+        return (library(self._offsets).arange(self._offsets, self.size),)
 
     @property
     def offsets(self) -> Array:

@@ -5,6 +5,7 @@ No library is imported here: a value of its types can exist only once it has bee
 """
 
 import array
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -15,6 +16,20 @@ from numpy import ndarray
 
 _NUMBERS = (int, float, complex, np.generic)
 _FLAT = (str, bytes, bytearray, memoryview, range, array.array)  # sequences that can hold no array
+
+
+class HasGaps(TypeError):
+    """An array has null or masked entries."""
+
+
+def is_of(value: Any, module: str, *classes: str) -> bool:
+    return isinstance(value, tuple([getattr(sys.modules.get(module), each, ()) for each in classes]))
+
+
+def is_pandas_column(value: Any) -> bool:
+    return is_of(value, "pandas", "Series", "Index") or is_of(
+        value, "pandas.api.extensions", "ExtensionArray"
+    )
 
 
 def read(value: Any, name: str) -> ndarray:
@@ -29,7 +44,7 @@ def read(value: Any, name: str) -> ndarray:
     if numbers.dtype.kind in "OSUT":
         raise TypeError(
             f"{name} must hold numbers of a machine type, got {type(value).__name__}; "
-            "convert it, or pass the codes of its labels"
+            "convert it, or if it holds labels, pass it to group_by"
         )
     return numbers
 
@@ -44,7 +59,7 @@ def unwrap(value: Any, name: str) -> Any:
             return value
         return [unwrap(item, f"{name}[{place}]") for place, item in enumerate(value)]
     for module, classes, reader in _READERS:
-        if isinstance(value, tuple([getattr(sys.modules.get(module), each, ()) for each in classes])):
+        if is_of(value, module, *classes):
             return reader(value, name)
     if hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None:
         raise TypeError(f"{name} is a lazy array, which this call does not support; compute it first")
@@ -88,7 +103,7 @@ def _read_python_numbers(items: Sequence[Any]) -> ndarray | None:
 
 def _refuse_missing(missing: Any, name: str, what: str, remedy: str) -> None:
     if missing:
-        raise TypeError(f"{name} has {what} entries, which would be misread; use its {remedy} first")
+        raise HasGaps(f"{name} has {what} entries, which would be misread; use its {remedy} first")
 
 
 def _from_tensor(value: Any, name: str) -> ndarray:
@@ -109,7 +124,9 @@ def _from_pandas(value: Any, name: str) -> ndarray:
         raise own_arithmetic(column, name, "a column of a NumPy type")
     if isinstance(dtype, pandas.ArrowDtype):
         return _from_arrow(column.__arrow_array__(), name, "fillna() or dropna()")
-    if dtype.kind not in "fc" or dtype.na_value is pandas.NA:  # elsewhere NaN is a value like any other
+    if isinstance(dtype, pandas.DatetimeTZDtype):
+        return np.asarray(column.tz_convert(None))
+    if dtype.kind not in "fcmM" or dtype.na_value is pandas.NA:  # elsewhere NaN is a value like any other
         _refuse_missing(column.isna().any(), name, "null", "fillna() or dropna()")
     if isinstance(dtype, pandas.CategoricalDtype):
         return _from_pandas(column.categories, name)[column.codes]
@@ -122,7 +139,7 @@ def _from_polars(value: Any, name: str) -> ndarray:
     dtype, polars = value.dtype, sys.modules["polars"]
     _refuse_missing(value.null_count(), name, "null", "fill_null() or drop_nulls()")
     if dtype == polars.Struct:
-        return _from_columns(value.struct.unnest().get_columns(), name)
+        return from_columns(value.struct.unnest().get_columns(), name)
     if dtype == polars.Array:
         flat = _from_polars(value.arr.explode(), name)
         return flat.reshape(len(value), dtype.size, *flat.shape[1:])
@@ -137,16 +154,20 @@ def _from_arrow(value: Any, name: str, remedy: str = "fill_null() or drop_null()
         return _from_arrow(arrow.repeat(value, 1), name, remedy).reshape(())
     if isinstance(value.type, arrow.BaseExtensionType):
         raise own_arithmetic(value, name, "its storage")
-    if arrow.types.is_dictionary(value.type):  # its nulls may be in the dictionary
-        return _from_arrow(value.cast(value.type.value_type), name, remedy)
-    in_runs = arrow.types.is_run_end_encoded(value.type)  # which does not count its nulls
-    _refuse_missing(
-        np.any(np.asarray(value.is_null())) if in_runs else value.null_count, name, "null", remedy
-    )
+    value = decoded(value)
+    _refuse_missing(value.null_count, name, "null", remedy)
     return np.asarray(value)
 
 
-def _from_columns(columns: Sequence[Any], name: str) -> ndarray:
+def decoded(column: Any) -> Any:
+    """An Arrow column without the encodings that keep nulls out of its count."""
+    types = sys.modules["pyarrow"].types
+    if types.is_run_end_encoded(column.type):
+        return decoded(importlib.import_module("pyarrow.compute").run_end_decode(column))
+    return column.cast(column.type.value_type) if types.is_dictionary(column.type) else column
+
+
+def from_columns(columns: Sequence[Any], name: str) -> ndarray:
     """A table in its columns' common type, which must hold each of their values."""
     names = [f"column {place} of {name}" for place in range(len(columns))]
     arrays = list(map(read, columns, names))
@@ -168,7 +189,7 @@ def _from_pandas_frame(value: Any, name: str) -> ndarray:
     first, *others = set(value.dtypes) or [None]
     if isinstance(first, np.dtype) and not others:
         return value.to_numpy()  # often a view
-    return _from_columns([column for _, column in value.items()], name)
+    return from_columns([column for _, column in value.items()], name)
 
 
 _READERS: tuple[tuple[str, tuple[str, ...], Callable[[Any, str], Any]], ...] = (
@@ -178,7 +199,7 @@ _READERS: tuple[tuple[str, tuple[str, ...], Callable[[Any, str], Any]], ...] = (
     ("pandas.api.extensions", ("ExtensionArray",), _from_pandas),
     ("xarray", ("DataArray", "Variable"), lambda value, name: unwrap(value.data, name)),
     ("polars", ("Series",), _from_polars),
-    ("polars", ("DataFrame",), lambda value, name: _from_columns(value.get_columns(), name)),
+    ("polars", ("DataFrame",), lambda value, name: from_columns(value.get_columns(), name)),
     ("pyarrow", ("Array", "ChunkedArray", "Scalar"), _from_arrow),
-    ("pyarrow", ("Table", "RecordBatch"), lambda value, name: _from_columns(value.columns, name)),
+    ("pyarrow", ("Table", "RecordBatch"), lambda value, name: from_columns(value.columns, name)),
 )

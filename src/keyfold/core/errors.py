@@ -11,6 +11,7 @@ from keyfold.groups import Groups
 
 # No memory holds a result of more rows, so a larger index is a mistake, such as a hash used as a key.
 MAX_SIZE = 1 << 48
+_FOR_IDS = "; if these are ids, use group_by"
 
 
 class BadData(Exception):
@@ -69,9 +70,9 @@ def _rules(
         yield negative, ValueError, "{} is negative, and bincount counts only non-negative values"
     if isinstance(problem, Extent):
         yield negative, IndexError, "{} is out of range: it is negative"
-        yield checked & (values >= MAX_SIZE), ValueError, "{} would need more than 2**48 groups"
+        yield checked & (values >= MAX_SIZE), ValueError, "{} would need more than 2**48 groups" + _FOR_IDS
     elif isinstance(problem, Histogram) and problem.grows:
-        yield checked & (values >= MAX_BINS), ValueError, "{} would need more than 2**32 bins"
+        yield checked & (values >= MAX_BINS), ValueError, "{} would need more than 2**32 bins" + _FOR_IDS
     else:
         yield negative, IndexError, outside
         yield strict & checked & (values >= index.size), IndexError, outside

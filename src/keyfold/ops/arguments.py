@@ -14,15 +14,19 @@ from keyfold.core.dtypes import INT64, DType, is_lossless
 from keyfold.core.problem import Extent, Index, Take, keys_of, own_index
 from keyfold.core.reductions import REDUCTIONS
 from keyfold.groups import Groups, adopt_groups, entry_count, entry_keys
+from keyfold.ops.keyed import KeyedGroups
 
 _SCALARS = (int, float, complex, np.generic)
 _LITERALS = (*_SCALARS, list, tuple, range)
+_PLAUSIBLE_SIZE = 1 << 28  # a default size beyond this, and far beyond the entries, comes of ids
 
 
 def pick_library(*values: Any) -> tuple[Library, Array]:
     """The library of the first array among `values`, and that array, which gives the device."""
     for value in values:
-        array = value._offsets if type(value) is Groups else value
+        array = (
+            value._keys if type(value) is KeyedGroups else value._offsets if type(value) is Groups else value
+        )
         lib = library(array)
         if lib is not ndarrays or isinstance(array, np.ndarray):
             return lib, array
@@ -176,13 +180,17 @@ def read_index(
         check_invalid(invalid)
     if ignore is not None:
         ignore = read_int(ignore, "ignore_index")
+    if type(value) is KeyedGroups:
+        numbers, size = lib.adopt(value._keys, name, like), _size_for(value, name, size)
+        ignore = ignore if ignore is not None and 0 <= ignore < value.size else None
+        return Index(numbers, size, name, numbers.shape, "skip", ignore)
     if isinstance(value, Groups):
         return _read_groups(adopt_groups(value, lib, name, like), name, size, ignore, entries)
     array = lib.adopt(value, name, like)
     dtype = lib.dtype_of(array)
     if dtype.kind not in kinds:
         if is_array(value) or 0 not in array.shape:
-            raise TypeError(f"{name} must hold integers, got {dtype}")
+            raise TypeError(f"{name} must hold integers, got {dtype}; if these are labels, use group_by")
         array = lib.cast(array, INT64)  # an empty list
     if ignore is not None and not dtype.holds(ignore):
         ignore = None
@@ -203,13 +211,16 @@ def read_keys(
     return keys
 
 
+def _size_for(groups: Groups, name: str, size: int | None) -> int:
+    if size is not None and groups.size > size:
+        raise ValueError(f"{name} was grouped for size {groups.size}, but there is room for only {size}")
+    return groups.size if size is None else size
+
+
 def _read_groups(
     groups: Groups, name: str, size: int | None, ignore: int | None, entries: int | None
 ) -> Index:
-    if size is None:
-        size = groups.size
-    elif groups.size > size:
-        raise ValueError(f"{name} was grouped for size {groups.size}, but there is room for only {size}")
+    size = _size_for(groups, name, size)
     if entries is None or groups._keys is not None:
         entries = entry_count(groups)
     elif groups._stop is None:
@@ -226,6 +237,11 @@ def with_default_size(lib: Library, index: Index, given: Any) -> Index:
     if isinstance(given, Groups | Index):
         return index
     size = solve(lib, Extent(index), index.values)  # which checks it
+    if not lib.is_traced([], gradients=False) and size > _PLAUSIBLE_SIZE and size > 64 * index.entries():
+        raise ValueError(
+            f"{index.name} has the value {size - 1}, and the result would have a row for each value up to it; "
+            "if these are ids, use group_by, and if they are positions, pass size="
+        )
     return Index(index.values, size, index.name, index.shape, "skip", index.ignore, exact=index.exact)
 
 

@@ -1,4 +1,4 @@
-"""The two ways to make a `Groups`."""
+"""The two ways to make a `Groups` of positions."""
 
 from typing import Any
 

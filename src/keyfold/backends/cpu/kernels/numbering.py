@@ -1,0 +1,318 @@
+"""Numbers the distinct keys of a table in ascending order.
+
+The columns of a key are bit fields of one unsigned *joint* key, the first column highest. Few bits are marked
+in a bitmap, and a key's number is the count of marks before its own. Many go to a hash table that all threads
+share; its names are then sorted. Either way each entry first gets a *place*, which then becomes its number.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from numba import types
+
+from keyfold.backends.cpu.codegen.jit import inline, primitive, shared
+from keyfold.backends.cpu.codegen.memory import Access
+from keyfold.backends.cpu.codegen.primitives import (
+    atomic,
+    call,
+    integer_reader,
+    integer_writer,
+    pick,
+    prefetch,
+    rarely,
+    record_at,
+    sibling,
+    words_at,
+)
+from keyfold.backends.cpu.codegen.records import WORD, offset_of
+from keyfold.backends.cpu.codegen.vector import call_llvm
+from keyfold.backends.cpu.kernels.index import LINE, slice_bounds
+from keyfold.backends.cpu.kernels.jobs import BLOCK, DROPPED, Job, Status
+from keyfold.backends.cpu.kernels.tasks import new_block
+from keyfold.core.dtypes import UINT8
+
+LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1
+_EMPTY = 0  # in the hash table. The key that is 0 has a slot of its own, behind all others.
+_MOST_PROBES = 128  # which a table takes once it is about 60% full
+_PROBES_AHEAD = 24
+
+
+class Ordering(NamedTuple):
+    """How a column's values become int64 of the same order."""
+
+    values: Access  # of an integer type, which for floats holds their bits
+    magnitude: int = 0  # of floats: the bits beside the sign
+    flip: int = 0  # the sign bit, for uint64
+
+    @property
+    def step(self) -> int:
+        return self.values.dtype.itemsize * (self.values.step == "unit")
+
+
+@dataclass(slots=True)
+class Field:
+    """A column, and where its value less `low` lies in the joint key."""
+
+    variant: ClassVar[Ordering]
+    kernel: int = 0
+    address: int = 0
+    stride: int = 0
+    low: int = 0
+    shift: int = 0
+    mask: int = -1
+    keeps: int = 0  # the bits of the joint key that earlier columns have written
+
+
+class Places(NamedTuple):
+    place: Access
+    number: Access
+    drops: bool = False
+    is_crowded: bool = False  # most keys are marked already when they are met
+    is_hashed: bool = False
+    flag: Access = Access(UINT8)
+
+    @property
+    def place_bytes(self) -> int:
+        return self.place.dtype.itemsize
+
+    @property
+    def number_bytes(self) -> int:
+        return self.number.dtype.itemsize
+
+
+@dataclass(slots=True)
+class Numbering(Job):
+    fields: int = 0  # the address of the first, and how many there are
+    field_count: int = 0
+    missing: int = 0  # a byte for each entry
+    places: int = 0
+    numbers: int = 0
+    names: int = 0  # the distinct joint keys
+    ranks: int = 0  # the number of each slot; or for each word of a bitmap, the word and the marks before it
+    seed: int = 0
+
+
+_value, _put_value = integer_reader("values"), integer_writer("values")
+_place, _put_place = integer_reader("place"), integer_writer("place")
+_number, _put_number = integer_reader("number"), integer_writer("number")
+_flag, _field_at = integer_reader("flag"), record_at(Field)
+_reserve = atomic("add", offset_of(Status, "highest"))
+
+
+@primitive(types.int64)
+def _count_ones(builder: Any, given: Any, word: Any) -> Any:
+    return call_llvm(builder, "ctpop.i64", WORD, word)
+
+
+@primitive(types.int64)
+def _shift_down(builder: Any, given: Any, word: Any, count: Any) -> Any:
+    return builder.lshr(word, count)
+
+
+@primitive(types.int64)
+def _fill_if_empty(builder: Any, given: Any, address: Any, name: Any) -> Any:
+    """Atomically. Gives what the word holds afterwards."""
+    outcome = builder.cmpxchg(builder.inttoptr(address, WORD.as_pointer()), WORD(_EMPTY), name, "monotonic")
+    return builder.select(builder.extract_value(outcome, 1), name, builder.extract_value(outcome, 0))
+
+
+def read_field(field: Field, first: int, rows: int, into: int) -> int:
+    ordering, keys = field.variant, words_at(into)
+    step = ordering.step or field.stride
+    start = field.address + first * step
+    for i in range(rows):
+        value = _value(field, start, i * step) ^ ordering.flip
+        if ordering.magnitude:  # which also makes one key of the two zeros
+            value = pick(value < 0, -(value & ordering.magnitude), value)
+        keys[i] = keys[i] & field.keeps | (value - field.low & field.mask) << field.shift
+    for offset in range(BLOCK * ordering.step, 2 * BLOCK * ordering.step, LINE):
+        prefetch(start + offset)
+    return 0
+
+
+def write_field(job: Numbering, task: int, worker: int) -> int:
+    """The inverse of `read_field`, from the names to the one field's column. The variant is an `Ordering`."""
+    ordering, field, names = job.variant, _field_at(job.fields), words_at(job.names)
+    start, stop = slice_bounds(job, task)
+    for i in range(start, stop):
+        value = (_shift_down(names[i], field.shift) & field.mask) + field.low
+        if ordering.magnitude:
+            value = pick(value < 0, -value | ~ordering.magnitude, value)
+        _put_value(job, field.address, i * ordering.step, value ^ ordering.flip)
+    return 0
+
+
+@shared
+def _read_block(job: Numbering, first: int, rows: int, into: int) -> None:
+    for number in range(job.field_count):
+        field = sibling(_field_at(job.fields), number)
+        call(field.kernel, field, first, rows, into)
+
+
+@inline
+def _is_missing(job: Numbering, entry: int) -> bool:
+    if job.variant.drops:
+        return _flag(job, job.missing, entry) != 0
+    return entry < 0
+
+
+def find_range(job: Numbering, task: int, worker: int) -> int:
+    """Write a slice's least and greatest key to `job.out`."""
+    block, least, greatest = new_block(), HIGHEST, LOWEST
+    keys = words_at(block)
+    start, stop = slice_bounds(job, task)
+    for first in range(start, stop, BLOCK):
+        rows = min(BLOCK, stop - first)
+        _read_block(job, first, rows, block)
+        for i in range(rows):
+            is_missing = _is_missing(job, first + i)
+            least = min(least, pick(is_missing, HIGHEST, keys[i]))
+            greatest = max(greatest, pick(is_missing, LOWEST, keys[i]))
+    ends = words_at(job.out.address + 16 * task)
+    ends[0], ends[1] = least, greatest
+    return 0
+
+
+def clear_words(job: Numbering, task: int, worker: int) -> int:
+    words = words_at(job.tables.address)
+    start, stop = slice_bounds(job, task)
+    for i in range(start, stop):
+        words[i] = _EMPTY
+    return 0
+
+
+def mark_keys(job: Numbering, task: int, worker: int) -> int:
+    """In the thread's own bitmap. An entry's place is its joint key."""
+    variant, block = job.variant, new_block()
+    keys, marks = words_at(block), words_at(job.tables.address + worker * job.tables.bytes)
+    start, stop = slice_bounds(job, task)
+    for first in range(start, stop, BLOCK):
+        rows = min(BLOCK, stop - first)
+        _read_block(job, first, rows, block)
+        for i in range(rows):
+            place = pick(_is_missing(job, first + i), DROPPED, keys[i])
+            _put_place(job, job.places + first * variant.place_bytes, i * variant.place_bytes, place)
+        for i in range(rows):
+            word, bit = keys[i] >> 6, pick(_is_missing(job, first + i), 0, 1 << (keys[i] & 63))
+            if not variant.is_crowded or rarely(bit & ~marks[word] != 0):
+                marks[word] |= bit
+    return 0
+
+
+def count_marks(job: Numbering, task: int, worker: int) -> int:
+    """Merge `job.batch` bitmaps into the ranks."""
+    ranks, count = words_at(job.ranks), 0
+    for word in range(job.tables.capacity):
+        marks = 0
+        for copy in range(job.batch):
+            marks |= words_at(job.tables.address + copy * job.tables.bytes)[word]
+        ranks[2 * word], ranks[2 * word + 1] = marks, count
+        count += _count_ones(marks)
+    ranks[-2], ranks[-1] = 0, DROPPED
+    job.status.highest = count - 1
+    return 0
+
+
+def list_marks(job: Numbering, task: int, worker: int) -> int:
+    ranks, names = words_at(job.ranks), words_at(job.names)
+    start, stop = slice_bounds(job, task)
+    for word in range(start, stop):
+        marks, number = ranks[2 * word], ranks[2 * word + 1]
+        while marks:
+            names[number] = 64 * word + _count_ones(~marks & marks - 1)
+            marks &= marks - 1
+            number += 1
+    return 0
+
+
+@shared
+def _home(job: Numbering, name: int) -> int:
+    # Two rounds, so that no regular pattern of keys piles up; and a seed, so that no chosen one does.
+    mixed = (name ^ job.seed) * -0x61C8864680B583EB
+    return _shift_down((mixed ^ _shift_down(mixed, 32)) * 0x2545F4914F6CDD1D, 64 - job.tables.hash_bits)
+
+
+@shared
+def _slot_of(job: Numbering, name: int, slot: int) -> int:
+    """From its home on. A new name gets one; in a table that is too full, the job is bad."""
+    slots = words_at(job.tables.address)
+    if name == _EMPTY:
+        if slots[job.tables.capacity] == _EMPTY:
+            slots[job.tables.capacity] = 1
+        return job.tables.capacity
+    for _ in range(_MOST_PROBES):
+        held = slots[slot]
+        if held == _EMPTY:
+            held = _fill_if_empty(job.tables.address + 8 * slot, name)
+        if held == name:
+            return slot
+        slot = slot + 1 & job.tables.capacity - 1
+    job.status.bad = 1
+    return slot
+
+
+def hash_keys(job: Numbering, task: int, worker: int) -> int:
+    """An entry's place is the slot of its joint key."""
+    variant, block, slots = job.variant, new_block(), words_at(job.tables.address)
+    keys, homes = words_at(block), words_at(new_block())
+    start, stop = slice_bounds(job, task)
+    for first in range(start, stop, BLOCK):
+        rows = min(BLOCK, stop - first)
+        _read_block(job, first, rows, block)
+        for i in range(rows):
+            homes[i] = _home(job, keys[i])
+        for i in range(rows):
+            if not variant.is_crowded:
+                prefetch(job.tables.address + 8 * homes[i + _PROBES_AHEAD & BLOCK - 1])
+            place = homes[i]
+            if _is_missing(job, first + i):
+                place = DROPPED
+            elif rarely((slots[place] != keys[i]) | (keys[i] == _EMPTY)):
+                place = _slot_of(job, keys[i], place)
+            _put_place(job, job.places + first * variant.place_bytes, i * variant.place_bytes, place)
+        if job.status.bad:
+            break
+    return 0
+
+
+def list_names(job: Numbering, task: int, worker: int) -> int:
+    """Of some slots, in no order."""
+    slots, names, found = words_at(job.tables.address), words_at(job.names), words_at(new_block())
+    start, stop = slice_bounds(job, task)
+    for first in range(start, stop, BLOCK):
+        count = 0
+        for slot in range(first, min(first + BLOCK, stop)):
+            found[count] = pick(slot == job.tables.capacity, _EMPTY, slots[slot])
+            count += slots[slot] != _EMPTY
+        at = _reserve(job.status, count) + 1
+        for i in range(count):
+            names[at + i] = found[i]
+    return 0
+
+
+def rank_names(job: Numbering, task: int, worker: int) -> int:
+    """Once they are sorted."""
+    names, step = words_at(job.names), job.variant.number_bytes
+    start, stop = slice_bounds(job, task)
+    for number in range(start, stop):
+        ahead = _home(job, names[min(number + _PROBES_AHEAD, stop - 1)])
+        prefetch(job.tables.address + 8 * ahead)
+        prefetch(job.ranks + step * ahead)
+        _put_number(job, job.ranks, step * _slot_of(job, names[number], _home(job, names[number])), number)
+    _put_number(job, job.ranks, step * DROPPED, DROPPED)
+    return 0
+
+
+def number_places(job: Numbering, task: int, worker: int) -> int:
+    """The numbers may lie where the places do."""
+    variant, ranks = job.variant, words_at(job.ranks)
+    start, stop = slice_bounds(job, task)
+    for entry in range(start, stop):
+        place = _place(job, job.places, entry * variant.place_bytes)
+        if variant.is_hashed:
+            number = _number(job, job.ranks, place * variant.number_bytes)
+        else:
+            word = place >> 6 << 1
+            number = ranks[word + 1] + _count_ones(ranks[word] & (1 << (place & 63)) - 1)
+        _put_number(job, job.numbers, entry * variant.number_bytes, number)
+    return 0

@@ -1,0 +1,200 @@
+"""Launches the numbering of keys. What it does follows from their values, so it has no plan."""
+
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from keyfold.arrays import ndarrays
+from keyfold.backends.cpu.codegen.jit import compiled
+from keyfold.backends.cpu.codegen.memory import Access
+from keyfold.backends.cpu.codegen.records import words_of
+from keyfold.backends.cpu.kernels import numbering as kernels
+from keyfold.backends.cpu.kernels.jobs import Strided, Tables
+from keyfold.backends.cpu.kernels.numbering import Field, Numbering, Ordering, Places
+from keyfold.backends.cpu.launch.job import Run, Words, sliced
+from keyfold.backends.cpu.plan import slices_for, threads_for
+from keyfold.core.dtypes import INT16, UINT64, DType, integer_like, position_type
+
+# Up to this many possible keys an entry, a bitmap of them is smaller than a hash table of those that occur.
+_KEYS_PER_ENTRY = 64
+# With this many entries a key, a test of its mark is seldom mispredicted.
+_CROWD = 64
+# So few slots stay in the second cache, and then a sparse table costs nothing and spares the collisions.
+_NEAR_SLOTS = 1 << 15
+# From this many entries on, a sample costs less than a table with room for all.
+_SAMPLE_FROM = 1 << 16
+
+_SEED = secrets.randbits(63)  # no result depends on it
+
+
+class Column(NamedTuple):
+    bits: ndarray  # 1-D; for floats, an integer view
+    dtype: DType
+    low: int = 0  # of the values as the kernels order them
+    width: int = 64  # the bits that a value less `low` takes
+
+    @property
+    def ordering(self) -> Ordering:
+        layout = ndarrays.layout(self.bits)
+        step = "unit" if layout.strides[0] == layout.dtype.itemsize else "any"
+        magnitude = (1 << integer_like(self.dtype).digits) - 1 if self.dtype.inexact else 0
+        return Ordering(
+            Access(layout.dtype, step, layout.swapped), magnitude, kernels.LOWEST * (self.dtype is UINT64)
+        )
+
+
+def number(columns: Sequence[Column], missing: ndarray | None, device: Any) -> tuple[ndarray, list[ndarray]]:
+    """Each entry's group, or -1 where it is `missing`; and for each column, the bits of each group's key."""
+    table = _Table(len(columns[0].bits), missing, device)
+    numbers, keys = table.number([table.measured(column) for column in columns])
+    return numbers, [key.bits for key in keys]
+
+
+def _number_type(count: int) -> DType:
+    return INT16 if count <= 1 << 15 else position_type(count - 1)
+
+
+def _fields(columns: Sequence[Column]) -> list[Field]:
+    fields, shift = [], sum(column.width for column in columns)
+    for column in columns:
+        shift -= column.width
+        mask = -1 if column.width == 64 else (1 << column.width) - 1
+        where = ndarrays.address(column.bits), column.bits.strides[0]
+        kernel = compiled(kernels.read_field, column.ordering)
+        fields.append(Field(kernel, *where, column.low, shift % 64, mask, -bool(fields)))
+    return fields
+
+
+class _Table:
+    def __init__(self, entries: int, missing: ndarray | None, device: Any) -> None:
+        self.entries, self.missing, self.device, self.call = entries, missing, device, Run(device)
+
+    def measured(self, column: Column) -> Column:
+        ends = np.empty((self._split(self.entries).slices, 2), np.int64)
+        job = self._reading([column], out=Strided(ndarrays.address(ends)))
+        self._launch(kernels.find_range, self._places(INT16, INT16), self.entries, job)
+        low, high = int(ends[:, 0].min()), int(ends[:, 1].max())
+        return column._replace(low=low, width=max(high - low, 0).bit_length())
+
+    def number(self, columns: list[Column]) -> tuple[ndarray, list[Column]]:
+        widths = [column.width for column in columns]
+        if sum(widths) > 64:
+            return self._in_steps(columns)
+        is_dense = 1 << sum(widths) <= _KEYS_PER_ENTRY * max(self.entries, 64)
+        numbers, names = (self._by_marks if is_dense else self._by_hashing)(columns)
+        self.call.owners.clear()
+        return numbers, [self._key(*pair, names) for pair in zip(columns, _fields(columns), strict=True)]
+
+    def _in_steps(self, columns: list[Column]) -> tuple[ndarray, list[Column]]:
+        """Too many bits for one joint key: the numbers of some columns take their place."""
+        entry_bits, widths = max(self.entries - 1, 1).bit_length(), [column.width for column in columns]
+        if max(widths) > entry_bits:
+            start = widths.index(max(widths))
+            stop = start + 1
+        elif entry_bits <= 32:
+            start, stop = 0, int(np.searchsorted(np.cumsum(widths), 64, "right"))
+        else:
+            raise ValueError("these keys need over 64 bits together, which allows at most 2**32 entries")
+        inner, inner_keys = self.number(columns[start:stop])
+        ranks = Column(inner, ndarrays.dtype_of(inner), 0, max(len(inner_keys[0].bits) - 1, 0).bit_length())
+        numbers, keys = self.number([*columns[:start], ranks, *columns[stop:]])
+        keys[start : start + 1] = [key._replace(bits=key.bits[keys[start].bits]) for key in inner_keys]
+        return numbers, keys
+
+    def _by_marks(self, columns: list[Column]) -> tuple[ndarray, ndarray]:
+        call, span = self.call, 1 << sum(column.width for column in columns)
+        words = max(span // 64, 8)
+        copies = min(self._threads(self.entries), max(2 * self.entries // words, 1))
+        tables = Tables(call.scratch(8 * words * copies), 8 * words, words)
+        job, places = self._reading(columns, tables=tables, batch=copies), self._empty(_number_type(span))
+        job.places, job.ranks = ndarrays.address(places), call.scratch(16 * (words + 1)) + 16
+        variant = self._places(_number_type(span), _number_type(span), self.entries >= _CROWD * span)
+        self._launch(kernels.clear_words, None, words * copies, job)
+        self._launch(kernels.mark_keys, variant, self.entries, job, copies)
+        names = np.empty(
+            call.status(self._launch(kernels.count_marks, None, 1, job), "highest") + 1, np.int64
+        )
+        self._launch(kernels.list_marks, None, words, replace(job, names=ndarrays.address(names)))
+        if not len(names) or names[-1] == len(names) - 1:  # no key is left out, so each is its own number
+            return places, names
+        return self._numbers(job, places, len(names), is_hashed=False), names
+
+    def _by_hashing(self, columns: list[Column]) -> tuple[ndarray, ndarray]:
+        call, expected = self.call, self._distinct_keys(columns)
+        bits = max(
+            5 * expected // 2, min(256 * expected, 4 * self.entries, _NEAR_SLOTS - 1), 256
+        ).bit_length()
+        while True:
+            slots = 1 << bits
+            places = self._empty(position_type(slots))
+            tables = Tables(call.scratch(8 * (slots + 1)), capacity=slots, hash_bits=bits)
+            job = self._reading(columns, tables=tables, places=ndarrays.address(places), seed=_SEED)
+            variant = self._places(position_type(slots), INT16, slots <= _NEAR_SLOTS)
+            self._launch(kernels.clear_words, None, slots + 1, job)
+            if call.attempt(self._job(kernels.hash_keys, variant, self.entries, job)) is not None:
+                break
+            call.owners.clear()
+            bits += 2
+        names = np.empty(min(slots + 1, self.entries), np.int64)
+        job.names = ndarrays.address(names)
+        names = names[: call.status(self._launch(kernels.list_names, None, slots + 1, job), "highest") + 1]
+        names.view(np.uint64).sort()
+        number = _number_type(len(names))
+        job.ranks = call.scratch(number.itemsize * (slots + 2)) + number.itemsize
+        self._launch(kernels.rank_names, Places(Access(number), Access(number)), len(names), job)
+        return self._numbers(job, places, len(names), is_hashed=True), names
+
+    def _distinct_keys(self, columns: list[Column]) -> int:
+        """About how many there are, by Chao's estimate from the keys that a sample has once and twice."""
+        if self.entries < _SAMPLE_FROM:
+            return self.entries
+        picks = np.random.default_rng(0).choice(self.entries, 8 * math.isqrt(self.entries), replace=False)
+        sample = _Table(len(picks), None if self.missing is None else self.missing[picks], self.device)
+        numbers, names = sample._by_hashing([each._replace(bits=each.bits[picks]) for each in columns])
+        _, once, twice, *_ = np.bincount(np.bincount(numbers[numbers >= 0]), minlength=3).tolist()
+        return min(len(names) + once * once // (2 * twice + 2), self.entries)
+
+    def _numbers(self, job: Numbering, places: ndarray, count: int, is_hashed: bool) -> ndarray:
+        place, number = ndarrays.dtype_of(places), _number_type(count)
+        numbers = places if number is place else self._empty(number)
+        variant = Places(Access(place), Access(number), is_hashed=is_hashed)
+        self._launch(
+            kernels.number_places, variant, self.entries, replace(job, numbers=ndarrays.address(numbers))
+        )
+        return numbers
+
+    def _key(self, column: Column, field: Field, names: ndarray) -> Column:
+        key = column._replace(bits=np.empty(len(names), column.bits.dtype.newbyteorder("=")))
+        field = replace(field, address=ndarrays.address(key.bits))
+        job = Numbering(fields=self.call.constants(words_of(field)), names=ndarrays.address(names))
+        self._launch(kernels.write_field, key.ordering, len(names), job)
+        return key
+
+    def _empty(self, dtype: DType) -> ndarray:
+        return ndarrays.empty(None, (self.entries,), dtype)
+
+    def _places(self, place: DType, number: DType, is_crowded: bool = False) -> Places:
+        return Places(Access(place), Access(number), self.missing is not None, is_crowded)
+
+    def _reading(self, columns: list[Column], **others: Any) -> Numbering:
+        fields = self.call.constants([word for field in _fields(columns) for word in words_of(field)])
+        missing = 0 if self.missing is None else ndarrays.address(self.missing)
+        return Numbering(fields=fields, field_count=len(columns), missing=missing, **others)
+
+    def _threads(self, items: int) -> int:
+        return threads_for(8 * items, self.call.threads)
+
+    def _split(self, items: int) -> Any:
+        return sliced(items, slices_for(items, self._threads(items)))
+
+    def _job(self, kernel: Any, variant: Any, items: int, job: Numbering, threads: int = 0) -> Words:
+        job = replace(job, entries=items, split=self._split(items))
+        return self.call.job(kernel, variant, job.split.slices, threads or self._threads(items), job)
+
+    def _launch(self, kernel: Any, variant: Any, items: int, job: Numbering, threads: int = 0) -> int:
+        return self.call.launch(self._job(kernel, variant, items, job, threads))
