@@ -221,7 +221,7 @@ def test_many_strings_on_several_threads(rng, set_threads):
 
 
 def test_numpys_strings_need_no_arrow(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    monkeypatch.setitem(sys.modules, "pyarrow.compute", None)
     for words in (["b", "a", "b"], np.array(["b", "a", "b"]), np.array([b"b", b"a", b"b"])):
         assert kf.group_by(words).keys[0].tolist() == sorted(set(words))
     with pytest.raises(ImportError, match=r"keyfold\[arrow\]"):

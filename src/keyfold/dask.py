@@ -18,13 +18,13 @@ from dask.core import flatten
 from numpy import ndarray
 
 from keyfold.arrays import Array, Shape, ndarrays
+from keyfold.arrays.layout import replace_axis
 from keyfold.core import exact, settings, states
 from keyfold.core.dispatch import execute, in_batches
 from keyfold.core.dtypes import INT64
 from keyfold.core.problem import Fresh, Histogram, Index, Problem, Scatter, indices_of, keys_of
 from keyfold.core.reductions import accumulator_type, term_type
 from keyfold.core.states import State
-from keyfold.ops.arguments import replace_axis
 
 _FAN_IN = 8  # given to Dask, whose default can be configured; the tree's shape fixes the bits
 _CHECKED = "keyfold-check"

@@ -1,5 +1,6 @@
 """Reads a column of keys. Strings, categories and other labels become codes, by NumPy or by Arrow."""
 
+import importlib
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -68,11 +69,10 @@ def _is_plain_arrow(kind: Any) -> bool:
 
 def _arrow(name: str) -> Any:
     try:
-        import pyarrow
-        import pyarrow.compute
+        importlib.import_module("pyarrow.compute")
     except ImportError as error:
         raise ImportError(f"{name} can only be read through Arrow; install keyfold[arrow]") from error
-    return pyarrow
+    return sys.modules["pyarrow"]
 
 
 def _from_items(items: Any, name: str) -> ndarray:
@@ -80,7 +80,7 @@ def _from_items(items: Any, name: str) -> ndarray:
     kinds = set(map(type, items))
     if kinds == {str}:
         return np.array(items, np.dtypes.StringDType())
-    if len(kinds) == 1 and issubclass(*kinds, np.generic):
+    if len(kinds) == 1 and isinstance(items[0], np.generic):
         return np.array(items)
     if all(issubclass(kind, int | float | complex | np.number) for kind in kinds):
         array = np.array(items)

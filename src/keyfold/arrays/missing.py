@@ -35,10 +35,10 @@ def _filled(value: Any) -> tuple[Any, Any]:
         if isinstance(column.dtype, sys.modules["pandas"].ArrowDtype):
             return _filled(column.__arrow_array__())
         return _filled_column(column, np.asarray(column.isna()), column.fillna)
-    if foreign.is_of(value, "polars", "Series"):
-        if value.dtype == sys.modules["polars"].Null:
-            value = value.cast(float)
-        return _filled_column(value, value.is_null().to_numpy(), value.fill_null)
+    if foreign.is_of(value, "polars", "Series") and not value.dtype.is_nested():
+        value = value.cast(float) if value.dtype == sys.modules["polars"].Null else value
+        # A value that has been through Python would cut a column of nanoseconds.
+        return _filled_column(value, value.is_null().to_numpy(), lambda _: value.fill_null(strategy="min"))
     if foreign.is_of(value, "pyarrow", "Array", "ChunkedArray"):
         value = foreign.decoded(value)
         value = value.cast("float64") if value.type == "null" else value

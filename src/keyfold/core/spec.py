@@ -97,6 +97,7 @@ class Spec:
     omit_nan: bool = False
     return_arg: bool = False
     exact: bool = False  # give the correctly rounded sum; or else NaN, and set the one word of `arg`
+    ddof: int = 0
     formula: str = ""  # a key of `softmax.FORMULAS`
     zeroed: bool = False  # `out` arrives full of zeros, which is the fill
     measures: bool = False  # `size` is a guess: find the extent of the index too

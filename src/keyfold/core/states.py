@@ -22,6 +22,7 @@ import numpy as np
 
 from keyfold import backends
 from keyfold.arrays import Array, library
+from keyfold.arrays.layout import replace_axis
 from keyfold.core import digits
 from keyfold.core.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
 from keyfold.core.problem import Fresh, Problem, Scatter, held_array, own_index
@@ -63,7 +64,7 @@ def blank(like: Scatter, name: Any, rows: Array) -> Array:
 def _reduced(solve: Solver, problem: Scatter, reduce: str, dtype: DType, **changes: Any) -> Any:
     """The problem with another reduction, in which an empty output is the identity."""
     problem = replace(problem, reduce=reduce, include_self=False, **changes)
-    shape = (*problem.src.shape[: problem.dim], problem.index.size, *problem.src.shape[problem.dim + 1 :])
+    shape = replace_axis(problem.src.shape, problem.dim, problem.index.size)
     index = replace(problem.index, exact=False)
     return solve(replace(problem, target=Fresh(shape, dtype, _identity(reduce, dtype)), index=index))
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from keyfold.arrays import Array, Library
+from keyfold.arrays.layout import replace_axis
 from keyfold.arrays.lazy import any_lazy, lazy_library
 from keyfold.core.dispatch import solve
 from keyfold.core.dtypes import (
@@ -33,7 +34,6 @@ from keyfold.ops.arguments import (
     read_keys,
     read_scalar,
     repeated,
-    replace_axis,
     with_default_size,
 )
 from keyfold.prepared.calls import prepared

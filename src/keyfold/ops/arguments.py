@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keyfold.arrays import Array, Library, is_array, library, ndarrays
-from keyfold.arrays.layout import overlaps_itself
+from keyfold.arrays.layout import overlaps_itself, replace_axis  # noqa: F401
 from keyfold.core.dispatch import solve
 from keyfold.core.dtypes import INT64, DType, is_lossless
 from keyfold.core.problem import Extent, Index, Take, keys_of, own_index
@@ -239,7 +239,7 @@ def with_default_size(lib: Library, index: Index, given: Any) -> Index:
     size = solve(lib, Extent(index), index.values)  # which checks it
     if not lib.is_traced([], gradients=False) and size > _PLAUSIBLE_SIZE and size > 64 * index.entries():
         raise ValueError(
-            f"{index.name} has the value {size - 1}, and the result would have a row for each value up to it; "
+            f"{index.name} has the value {size - 1}, which would need a row for each lesser one; "
             "if these are ids, use group_by, and if they are positions, pass size="
         )
     return Index(index.values, size, index.name, index.shape, "skip", index.ignore, exact=index.exact)
@@ -274,7 +274,3 @@ def flattened(index: Index) -> Index:
         index.wrap,
         exact=index.exact,
     )
-
-
-def replace_axis(shape: tuple[int, ...], dim: int, length: int) -> tuple[int, ...]:
-    return (*shape[:dim], length, *shape[dim + 1 :])

@@ -11,7 +11,7 @@ from keyfold import backends
 from keyfold.arrays import Array, Library, is_tensor, labels, library, ndarrays
 from keyfold.arrays.labels import Keys
 from keyfold.backends.cpu.runtime.threads import thread_count
-from keyfold.core.dtypes import INT64, UINT8, UINT64, integer_like, position_type
+from keyfold.core.dtypes import INT64, UINT8, UINT64, DType, integer_like, position_type
 from keyfold.core.forks import between_forks
 from keyfold.groups import Groups
 from keyfold.ops.arguments import pick_library
@@ -118,7 +118,8 @@ def _by_sorting(lib: Library, like: Array, columns: Sequence[Keys]) -> tuple[Arr
     for gaps in (each for column in columns for each in _gaps(column)):
         kept = kept & ~lib.adopt(gaps, "a key", like)
     (places,) = xp.where(kept)
-    numbers, found = xp.zeros_like(places), []
+    numbers = xp.zeros_like(places)
+    found: list[tuple[Array, DType]] = []
     for column in columns:
         values = lib.adopt(_numbers(column.values), "a key", like)
         dtype = lib.dtype_of(values)

@@ -31,11 +31,11 @@ class KeyedGroups(Groups):
         return tuple(each.clone() if is_tensor(each) else _read_only(each) for each in self._labels)
 
     @property
-    def _offsets(self) -> Array:  # type: ignore[override]
+    def _offsets(self) -> Array:
         return sorted_groups(self)._offsets
 
     @property
-    def _order(self) -> Array:  # type: ignore[override]
+    def _order(self) -> Array:
         return sorted_groups(self)._order
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from keyfold.arrays import tensors
+from keyfold.arrays.layout import replace_axis
 from keyfold.core.problem import Index, Scatter, own_index
 from keyfold.core.reductions import REDUCTIONS, term_type
-from keyfold.ops.arguments import replace_axis
 from keyfold.torch import linear, scans, steps, ties
 from keyfold.torch.steps import fit, reduce, take, total, widen
 

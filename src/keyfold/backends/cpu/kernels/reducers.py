@@ -13,6 +13,7 @@ from keyfold.backends.cpu.codegen.convert import convert
 from keyfold.backends.cpu.codegen.exponential import exp_of_minus
 from keyfold.backends.cpu.codegen.memory import Number, converted, held_type
 from keyfold.backends.cpu.codegen.vector import Vector
+from keyfold.core import moments
 from keyfold.core.dtypes import FLOAT64, INT64, UINT64, DType, integer_like
 
 State = list[Vector]
@@ -204,6 +205,30 @@ class Tally(Reducer):
         return [rises.choose(b[0], a[0]), rises.choose(0, a[1]) + falls.choose(0, b[1])]
 
 
+class Variance(Reducer):
+    """Its planes are the `moments`."""
+
+    rounds = True
+
+    def __init__(self, dtype: DType, ddof: int) -> None:
+        self.dtype, self.ddof, self.planes, self.identity = dtype, ddof, [FLOAT64] * 4, [0] * 4
+
+    def lift(self, term: Number, position: Vector) -> State:
+        value = convert(term[0], FLOAT64)
+        return [value.alike(1), value, value.alike(-0.0), value - value]  # NaN, unless it is finite
+
+    def merge(self, a: State, b: State) -> State:
+        return moments.merged(Vector.choose, a, b)
+
+    def finish(self, state: State, count: Vector) -> Number:
+        return [moments.variance(Vector.choose, state, self.ddof)]
+
+
+class Deviation(Variance):
+    def finish(self, state: State, count: Vector) -> Number:
+        return [super().finish(state, count)[0].apply("sqrt")]
+
+
 class LogSumExp(Reducer):
     """The greatest term, and the sum of the others' exp(term - greatest), which a 1 would swamp."""
 
@@ -227,7 +252,7 @@ class LogSumExp(Reducer):
         return [state[0] + whole.equals(1).choose(others, whole.apply("log") * (others / (whole - 1)))]
 
 
-def reducer_for(reduce: str, dtype: DType, with_position: bool) -> Reducer:
+def reducer_for(reduce: str, dtype: DType, with_position: bool, ddof: int = 0) -> Reducer:
     """The reducer for states of the precision of `dtype`."""
     extreme = FirstExtreme if with_position else Extreme
     makers: dict[str, Callable[[DType], Reducer]] = {
@@ -237,6 +262,8 @@ def reducer_for(reduce: str, dtype: DType, with_position: bool) -> Reducer:
         "amin": functools.partial(extreme, greatest=False),
         "amax": functools.partial(extreme, greatest=True),
         "logsumexp": LogSumExp,
+        "var": functools.partial(Variance, ddof=ddof),
+        "std": functools.partial(Deviation, ddof=ddof),
         "replace": Reducer,
         "tally": Tally,
     }

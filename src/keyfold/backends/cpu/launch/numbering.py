@@ -60,7 +60,8 @@ def _number_type(count: int) -> DType:
 
 
 def _fields(columns: Sequence[Column]) -> list[Field]:
-    fields, shift = [], sum(column.width for column in columns)
+    fields: list[Field] = []
+    shift = sum(column.width for column in columns)
     for column in columns:
         shift -= column.width
         mask = -1 if column.width == 64 else (1 << column.width) - 1
