@@ -17,7 +17,7 @@ from keyfold.core.errors import MAX_SIZE, BadData
 from keyfold.core.spec import Buffers, Spec
 
 NAME = "triton"
-PROVES_SUMS = TALLIES = SPREADS = KEEPS_EXPONENTS = False
+PROVES_SUMS = TALLIES = SPREADS = SUMMARISES = KEEPS_EXPONENTS = False
 
 
 def plan(spec: Spec) -> Plan:
