@@ -61,6 +61,7 @@ def nvidia_facts(binary):
     ptx = binary.asm["ptx"]
     return {
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "accesses": sorted(set(re.findall(r"\b(?:ld|atom|red)\.(?:global|shared)\S*", ptx))),
         # Triton adds two parameters of its own.
         "parameters": ptx.split(".entry")[1].split(")")[0].count(".param") - 2,
@@ -81,7 +82,7 @@ def main(name):
     triton.runtime.driver.set_active(driver)
     recipes, report = [], []
 
-    def record(recipe, chip, device, workspace, numbers, sets):
+    def record(recipe, chip, device, workspace, numbers, sets, *rest):
         sets[0][0].view(-1)[:4096].zero_()  # what the host reads back, such as bounds
         recipes.append(recipe)
 

@@ -118,7 +118,8 @@ CASES = STREAMING | {
         m.data(4096, 640), 1, m.index(640, 4096, 1), m.data(4096, 1), "mean", invalid="assert"
     ),
     "few updates": lambda m: _sparse(m, 5000, 8, "amax"),
-    "more updates": lambda m: _sparse(m, 20000, 8, "prod"),
+    "sums into a million": lambda m: kf.aggregate(m.data(8 * m.n), m.index(m.n, 8 * m.n), size=m.n),
+    "groups by slices": lambda m: m.groups(m.n, 4 * m.n).pos,
     "sorted with padding": lambda m: _sorted(m, 1, invalid="skip"),
 }
 

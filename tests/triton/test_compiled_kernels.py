@@ -7,11 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from gpu_cases import STREAMING
 
 import keyfold.backends.triton
-from keyfold.backends.triton.nvidia.binary import refuse_copies
+from keyfold.backends.triton.nvidia.binary import adds_once
 
 
 def _report(target):
@@ -40,6 +39,7 @@ def test_nvidia():
     assert _with(report, r"^red\.shared\.add") >= {"counts of bytes", "counts that fill the chip", "columns"}
     for entry in report:
         assert not entry["spilled"], entry
+        assert entry["registers"] <= (100 if entry["case"] == "sums into a million" else 255), entry
         assert entry["passed"] == entry["parameters"], entry
         assert entry["tables"] <= entry["shared"] <= entry["tables"] + 26 * 1024, entry
 
@@ -69,9 +69,11 @@ def _linear(last_warp):
     return f"#ttg.linear<{{register = [], lane = [[0, 1, 0], [0, 2, 0]], warp = [{last_warp}], block = []}}>"
 
 
-def test_a_layout_that_would_add_twice_is_refused():
-    refuse_copies(_addition(_blocked([1, 1, 1], [1, 16, 1])))
-    refuse_copies(_addition(_linear([0, 4, 0])))
-    for layout in _blocked([1, 2, 1], [1, 16, 1]), _blocked([1, 1, 1], [2, 8, 1]), _linear([0, 0, 0]), "#new":
-        with pytest.raises(RuntimeError, match="lays out a tile"):
-            refuse_copies(_addition(layout))
+def test_a_layout_that_might_add_twice_is_not_trusted():
+    assert adds_once(_addition(_blocked([1, 1, 1], [1, 16, 1])))
+    assert adds_once(_addition(_linear([0, 4, 0])))
+    copies = _blocked([1, 2, 1], [1, 16, 1]), _blocked([1, 1, 1], [2, 8, 1]), _linear([0, 0, 0])
+    for layout in *copies, "#new", "#ttg.blocked<{sizePerThread = [1, 1, 1]}>":
+        assert not adds_once(_addition(layout))
+    assert not adds_once(_addition(_linear([0, 4, 0])).replace("elementwise_inline_asm", "renamed"))
+    assert not adds_once(None)

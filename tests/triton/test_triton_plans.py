@@ -136,6 +136,7 @@ def events(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Event", lambda: event)
     monkeypatch.setattr(torch, "zeros", lambda *args, pin_memory, **options: zeros(*args, **options))
     monkeypatch.setattr(flag, "_idle", {})
+    monkeypatch.setattr(launcher, "_runner", lambda step, variant: None)
     monkeypatch.setattr(
         launcher, "flag_for", lambda chip, device: flag.flag_for(chip, torch.device("cuda", 0))
     )

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from keyfold.arrays import tensors
 from keyfold.backends.triton import plan as portable
+from keyfold.backends.triton.nvidia.binary import Replan
 from keyfold.backends.triton.plan import Plan
 from keyfold.backends.triton.runtime import launcher
 from keyfold.backends.triton.runtime.device import chip_for
@@ -35,7 +37,16 @@ def plan(spec: Spec) -> Plan:
     return planners.plan_scatter(spec, chip, forced)
 
 
-def run(plan: Plan, buffers: Sequence[Buffers]) -> Any:
+def run(chosen: Plan, buffers: Sequence[Buffers]) -> Any:
+    try:
+        return _run(chosen, buffers)
+    except Replan:
+        if buffers[0].lib is not tensors:  # a recording is given up instead
+            raise
+    return None if chosen.spec.measures else _run(plan(chosen.spec), buffers)  # the guess may no longer fit
+
+
+def _run(plan: Plan, buffers: Sequence[Buffers]) -> Any:
     spec, lib, like = plan.spec, buffers[0].lib, buffers[0].indices[:1]
     buffers = [each._replace(indices=each.keys(spec) if spec.indices else ()) for each in buffers]
     if spec.kind == "extent":
@@ -69,4 +80,4 @@ def guess_length(spec: Spec, counts: bool, sampled: Callable[[int], int]) -> int
     if not (is_plain and chip.has_atomics and chip.has_float64 and spec.batch == 1):
         return 0
     guess = min(1 << index.operand.dtype.digits, chip.table_bytes // 4, spec.entries // 4)
-    return guess if SHORT_FIBER < spec.entries < 1 << 31 and index.size < guess else 0
+    return guess if spec.entries > SHORT_FIBER and index.size < guess else 0

@@ -9,7 +9,7 @@ from keyfold.core import settings
 
 @dataclass(frozen=True, eq=False)
 class Chip:
-    """`piece`, `terms` and `unroll` fix the order of additions; all other sizes are only schedule."""
+    """`piece`, `terms`, `unroll` and `free_workspace` fix the bits; all other sizes are only schedule."""
 
     name: str
     cores: int
@@ -25,11 +25,12 @@ class Chip:
     piece: int = 128  # terms in a piece of a long run, and pieces in a piece of the next level
     terms: int = 1  # of a run that a tile holds along an axis
     unroll: int = 8  # tiles loaded at once; accuracy needs `terms * unroll >= piece / 16` and `unroll <= 8`
-    rank_pairs: int = 1 << 28  # comparisons that take about as long as the launches of a sort
+    free_workspace: int = 64_000_000  # bytes that any call may take, however small its arrays are
     longest_sort: int = (1 << 31) - 1  # that `torch.sort` takes
     fits_tiles: bool = (
         False  # shrink tiles to the problem: where an idle fiber costs and a new variant is free
     )
+    admit: Any = None  # is given the arrays of each call, and raises if kernels would misread one
     planners: Any = None  # a module that stands in for `plan`, with the same five `plan_*` functions
 
 
@@ -51,7 +52,6 @@ INTERPRETER = Chip(
     block=1 << 16,
     terms=128,
     table_bytes=1 << 18,
-    rank_pairs=1 << 16,
     fits_tiles=True,
 )
 

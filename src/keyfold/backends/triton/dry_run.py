@@ -1,5 +1,6 @@
 """Lets `explain` plan for a chip that is absent, on arrays that take no memory."""
 
+import math
 import mmap
 import warnings
 from collections.abc import Callable, Iterator
@@ -24,6 +25,8 @@ class _Unbacked(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if func is torch.full and math.prod(args[0]) > 1:  # a single value is read
+            func, args = torch.empty, args[:1]
         if func not in (torch.empty, torch.empty_like):
             return func(*args, **kwargs or {})
         try:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-import torch
-
 from keyfold.backends import Inapplicable
 from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.kernels.index import KeyStore
@@ -16,12 +14,11 @@ from keyfold.backends.triton.launch.index import UNCHECKED, check_for, record_bo
 from keyfold.backends.triton.launch.reducers import reducer_for
 from keyfold.backends.triton.launch.table import encoding_for
 from keyfold.backends.triton.launch.views import view
-from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot
-from keyfold.backends.triton.tuning import MOST_ENTRIES, NOMINAL_BYTES, RANK_ENTRIES, SHORT_FIBER, SMALL_TABLE
-from keyfold.core.dtypes import INT64
+from keyfold.backends.triton.runtime.recipe import Recipe, Slot
+from keyfold.backends.triton.tuning import MOST_ENTRIES, NOMINAL_BYTES, SHORT_FIBER, SMALL_TABLE
 from keyfold.core.spec import Spec
 
-STRATEGIES = ("pairwise", "owned", "private", "atomic", "rank", "sort")
+STRATEGIES = ("pairwise", "owned", "private", "atomic", "sort")
 
 
 @dataclass(frozen=True)
@@ -34,13 +31,14 @@ class Plan:
 
     def __str__(self) -> str:
         steps = ", ".join(map(str, self.recipe.steps)) or "no launch"
-        return f"{self.strategy}: {steps}; {self.recipe.workspace} bytes of workspace"
+        workspace = self.recipe.workspace + self.recipe.borrowed
+        return f"{self.strategy}: {steps}; {workspace} bytes of workspace"
 
 
 def plan_scatter(spec: Spec, chip: Chip, forced: str | None = None) -> Plan:
     """The plan of a `Scatter` or a `Histogram`."""
     recipe, reducer = Recipe(chip.most_programs), reducer_for(spec, chip)
-    encoding = encoding_for(spec, reducer) if chip.has_atomics and chip.has_float64 else None
+    encoding = encoding_for(chip, spec, reducer) if chip.has_atomics and chip.has_float64 else None
     strategy, reason = as_forced(settled(spec) or _choose(spec, chip, encoding, forced), forced)
     if encoding and strategy in _TABLES:
         _TABLES[strategy](recipe, chip, spec, reducer_for(spec, chip, counts=True), encoding)
@@ -72,19 +70,17 @@ def _choose(spec: Spec, chip: Chip, encoding: Encoding | None, forced: str | Non
     """The first strategy that is valid and expected to win.
 
     Whether to go pairwise, by a table or by runs fixes the bits, so that looks at the spec alone. The tables
-    all give the same bits, and so do the two sorts, so the chip may choose among them.
+    all give the same bits, so the chip may choose among them.
     """
     few = spec.entries <= 8 or spec.fibers == 1 or sort.is_sparse(spec)
-    tabled = encoding is not None and _table_wins(spec, encoding)
+    tabled = encoding is not None and (_table_wins(spec, encoding) or not sort.fits(chip, spec))
     # A table has a cell for each output, which an update of a few of them must not pay for.
     tabulates = encoding is not None and (tabled or spec.outputs <= SMALL_TABLE)
     owned = encoding and tabulates and table.owned_block(chip, spec, encoding)
-    pairs = spec.fibers * max(spec.entries, 128) ** 2
-    ranks = spec.entries <= RANK_ENTRIES and spec.size < (1 << 31) - 2 and pairs <= 16 * chip.rank_pairs
     options = {
         "pairwise": (
             spec.entries <= MOST_ENTRIES,
-            few,
+            few or (not tabled and sort.slice_length(chip, spec) < spec.entries),
             f"with {spec.entries} entries in a fiber, each finds the others of its output by itself",
         ),
         "owned": (
@@ -93,16 +89,11 @@ def _choose(spec: Spec, chip: Chip, encoding: Encoding | None, forced: str | Non
             "a program takes whole fibers and keeps their table to itself, so one launch does everything",
         ),
         "private": (
-            encoding and spec.outputs * encoding.cell_bytes <= chip.table_bytes,
+            encoding and table.fits_on_chip(chip, spec, encoding),
             tabled and spec.terms >= 4 * spec.outputs,
             "each program fills a table of its own, and they are merged once",
         ),
         "atomic": (tabulates, tabled, "the terms go straight into one table in device memory"),
-        "rank": (
-            ranks,
-            pairs <= chip.rank_pairs,
-            "the index is short, so one launch checks it and ranks its entries",
-        ),
         "sort": (True, True, "the keys are sorted in their narrowest type, and each run is reduced once"),
     }
     return first_choice(options, forced)
@@ -154,7 +145,6 @@ _BY_RUNS: dict[str, Callable[[Recipe, Chip, Spec, Reducer], None]] = {
     "pairwise": pairwise.record_pairwise,
     "grouped": _segmented(_record_grouped),
     "sorted": _segmented(sort.record_presorted),
-    "rank": _segmented(sort.record_rank),
     "sort": _segmented(sort.record_sort),
 }
 
@@ -189,7 +179,6 @@ def plan_ravel(spec: Spec, chip: Chip) -> Plan:
 def plan_group(spec: Spec, chip: Chip) -> Plan:
     """The keys go to `Slot.OUT`, and the rest of the `Groups` to `Slot.OFFSETS` and `Slot.ORDER`."""
     recipe = Recipe(chip.most_programs)
-    runs = sort.record_sort(recipe, chip, spec, Buffer(Slot.OFFSETS, INT64))
-    recipe.call(torch.Tensor.copy_, Buffer(Slot.ORDER, spec.out.dtype), runs.order)
+    sort.record_sort(recipe, chip, spec)
     record_keys(recipe, chip, spec, UNCHECKED, KeyStore(view(Slot.OUT, spec.out, 1, 1), -1))
     return Plan("sort", ("the keys are sorted in their narrowest type",), recipe, spec, chip)

@@ -4,13 +4,16 @@ MOST_ENTRIES = 64  # the work is quadratic in them; float32 keeps the accuracy p
 
 SPARSE_RATIO = 2  # outputs for each entry, beyond which runs are sparse
 
+MOST_SLICES = 32  # of a sort; each takes about ten launches
+PIECES_SHARE = 16  # a sort leaves this fraction of the workspace to the pieces of long runs
+
 TABLE_THREADS = 512  # of a program with a table of its own
 COPIES_BYTES = 64 * 1024  # up to which a private table is replicated
 
 # Choices that fix the bits assume this much memory on chip, whatever the chip has.
 NOMINAL_BYTES = 199 * 1024
 ONE_WORD_ENTRIES = 1 << 22
+LONG_INDEX = 1 << 31  # entries that a signed word of 32 bits cannot count
 
-RANK_ENTRIES = 1 << 14  # a rank must fit in 15 bits
 SHORT_FIBER = 1 << 14  # entries that one program sweeps in about the time of a launch
 SMALL_TABLE = 1 << 20  # cells

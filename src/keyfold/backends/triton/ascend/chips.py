@@ -1,10 +1,12 @@
 """The table of chip facts."""
 
+import sys
 from dataclasses import replace
 
 import torch
 import triton
 
+from keyfold.backends import Unavailable
 from keyfold.backends.triton.ascend import plan
 from keyfold.backends.triton.ascend.launch.tiling import Ascend
 
@@ -38,6 +40,7 @@ _FAMILIES = {
     ("Ascend910B", "Ascend910_93"): CHIPS["Ascend910B1"],
     ("Ascend950", "Ascend910_95"): CHIPS["Ascend950PR_9599"],
 }
+_PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW, whose elements lie where the strides say
 
 
 def detect(device: torch.device) -> Ascend:
@@ -47,5 +50,14 @@ def detect(device: torch.device) -> Ascend:
     for prefixes, family in _FAMILIES.items():
         if name.startswith(prefixes):
             cores = driver.utils.get_device_properties(device.index)["num_vectorcore"]
-            return replace(family, name=name, cores=cores, most_programs=cores)
-    raise RuntimeError(f"keyfold runs on the Ascend 910B and 950 families, but {device} is {name!r}")
+            return replace(family, name=name, cores=cores, most_programs=cores, admit=_refuse_private_formats)
+    raise Unavailable(f"keyfold runs on the Ascend 910B and 950 families, but {device} is {name!r}")
+
+
+def _refuse_private_formats(arrays: list[torch.Tensor]) -> None:
+    for array in arrays:
+        if (found := sys.modules["torch_npu"].get_npu_format(array)) not in _PLAIN_FORMATS:
+            raise TypeError(
+                f"a tensor of shape {tuple(array.shape)} has the private format {found}; "
+                "convert it with torch_npu.npu_format_cast(tensor, 2)"
+            )

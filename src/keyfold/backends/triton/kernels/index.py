@@ -114,15 +114,16 @@ def read_states(source, b, j, c, live, wanted, REDUCER: tl.constexpr):
 
 
 @kernel
-def read_keys(indices, gather, out, check, extents, ASCENDS: tl.constexpr, BLOCK: tl.constexpr):
+def read_keys(indices, gather, out, check, first, extents, ASCENDS: tl.constexpr, BLOCK: tl.constexpr):
+    """Of the entries from `first` on."""
     unit = first_unit()
     while unit < count_units(extents, BLOCK):
         b, j, c, rows, columns = locate(unit, extents, BLOCK)
         mask = rows & columns
-        key, kept, bad = read_key(indices, gather, b, j, c, mask)
+        key, kept, bad = read_key(indices, gather, b, first + j, c, mask)
         if ASCENDS:
-            follows = mask & (j > 0)
-            before, _, _ = read_key(indices, None, b, j - 1, c, follows)
+            follows = mask & (first + j > 0)
+            before, _, _ = read_key(indices, None, b, first + j - 1, c, follows)
             bad |= follows & (key < before)
         report(check, bad)
         if out is not None:

@@ -22,6 +22,7 @@ from keyfold.backends.triton.kernels.jit import device_function, kernel
 from keyfold.backends.triton.kernels.reducers import finish, merge, merge_last_axis, neutral, only_where
 from keyfold.backends.triton.kernels.sort import SortedKeys, first_above, read_sorted
 from keyfold.backends.triton.kernels.views import first_unit, tiles
+from keyfold.backends.triton.runtime.recipe import Constant
 
 
 class Fibers(NamedTuple):
@@ -30,6 +31,8 @@ class Fibers(NamedTuple):
     copies: Any
     width: Any
     own_width: Any
+    first_copy: Any = Constant(0)  # of those that this launch takes
+    first_column: Any = Constant(0)
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,8 @@ def locate_tile(unit, fibers, TILE: tl.constexpr):
 @device_function
 def place_fiber(fibers, fiber, copy, column):
     """The batches and columns in the caller's arrays."""
-    return fiber // fibers.own_width + copy, fiber % fibers.own_width + column
+    b, c = fiber // fibers.own_width + fibers.first_copy, fiber % fibers.own_width + fibers.first_column
+    return b + copy, c + column
 
 
 @device_function

@@ -4,17 +4,16 @@
 Each fiber (each 1-D index of the problem) has `slots` runs. Run `r` is the positions from `offsets[r]` up to
 `offsets[r + 1]`, and position `p` is the entry `order[p]`.
 
-- Dense runs: slot `k` is output `k`, and one more slot holds the dropped entries.
+- Dense runs: slot `k` is output `k`. After one sort of whole fibers, one more slot holds the dropped entries.
 - Sparse runs, for a target much larger than the index: there is a slot for each position. It holds the run
   that starts there, if any, whose output is that position's key.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from keyfold.backends.triton.kernels.index import read_key, report
+from keyfold.backends.triton.kernels.index import report
 from keyfold.backends.triton.kernels.jit import device_function, kernel
 from keyfold.backends.triton.kernels.views import first_unit, tiles
 from keyfold.backends.triton.runtime.recipe import Buffer
@@ -38,12 +37,14 @@ class Runs(NamedTuple):
     sparse: bool = False
 
 
-@dataclass(frozen=True)
-class Pairs:
-    """A tile of comparisons."""
+class Slice(NamedTuple):
+    """The entries from `first` on of every fiber, sorted."""
 
-    mine: int
-    others: int
+    keys: SortedKeys
+    positions: Buffer  # from `first`
+    first: int
+    entries: int
+    is_placed: bool
 
 
 @device_function
@@ -84,48 +85,35 @@ def check_order(runs, keys, check, BLOCK: tl.constexpr):
     while unit < tiles(runs.entries, BLOCK):
         position = unit * BLOCK + tl.arange(0, BLOCK)
         mask = (position > 0) & (position < runs.entries)
-        mask &= read_sorted(keys, position, mask) < runs.size
+        if keys is None:
+            mask &= position < tl.load(runs.offsets + runs.size)
+        else:
+            mask &= read_sorted(keys, position, mask) < runs.size
         report(
             check, mask & (tl.load(runs.order + position, mask) < tl.load(runs.order + position - 1, mask))
         )
         unit += tl.num_programs(0)
 
 
-@device_function
-def _read_small_key(indices, gather, runs, b, j, c):
-    """A dropped entry has the key `size`, and one past the end a greater one."""
-    exists = j < runs.entries
-    key, kept, bad = read_key(indices, gather, b, j.to(tl.int64), c, exists)
-    return tl.where(kept, key.to(tl.int32), runs.size.to(tl.int32) + (~exists).to(tl.int32)), bad
-
-
 @kernel
-def rank_entries(indices, gather, runs, own_width, check, PAIRS: tl.constexpr):
-    per_fiber = tiles(tl.maximum(runs.entries, runs.slots), PAIRS.mine)
+def place_slice(runs, part, BLOCK: tl.constexpr):
+    """Put a slice's entries before the offsets of their runs; or, once placed, move those offsets back."""
+    total = part.entries * runs.fibers
     unit = first_unit()
-    while unit < per_fiber * runs.fibers:
-        fiber = unit // per_fiber
-        b, c = fiber // own_width, fiber % own_width
-        mine = (unit % per_fiber * PAIRS.mine).to(tl.int32) + tl.arange(0, PAIRS.mine)[:, None]
-        key, bad = _read_small_key(indices, gather, runs, b, mine, c)
-        report(check, bad)
-        limit = key if runs.sparse else mine
-        # The rank is counted in the low half of a word, and the end of the run in the high half.
-        counts = tl.full((PAIRS.mine, PAIRS.others), 0, tl.int32)
-        start = 0
-        while start < runs.entries:
-            others = start + tl.arange(0, PAIRS.others)[None, :]
-            other, _ = _read_small_key(indices, None, runs, b, others, c)
-            counts += (other < key + (others < mine).to(tl.int32)).to(tl.int32)
-            counts += (other <= limit).to(tl.int32) << 16
-            start += PAIRS.others
-        total = tl.sum(counts, 1, keep_dims=True)
-        position, end = fiber * runs.entries + (total & 0xFFFF), fiber * runs.entries + (total >> 16)
-        tl.store(runs.order + position, mine, mine < runs.entries)
-        if not runs.sparse:
-            tl.store(runs.offsets + fiber * runs.slots + mine + 1, end, mine < runs.slots)
+    while unit < tiles(total, BLOCK):
+        position = unit * BLOCK + tl.arange(0, BLOCK)
+        fiber = tl.where(runs.fibers > 1, position // part.entries, 0)
+        key = read_sorted(part.keys, position, position < total)
+        mask = (position < total) & (key < runs.size)
+        if part.is_placed:  # the first entry of each key does it
+            follows = mask & (position > fiber * part.entries)
+            mask &= ~follows | (read_sorted(part.keys, position - 1, follows) != key)
+        offset = runs.offsets + (fiber * runs.slots + key)
+        end = first_above(part.keys, fiber * part.entries, part.entries, key, mask)
+        place = tl.load(offset, mask, other=0) - (end - position)
+        mask &= place >= 0  # even if the index has changed since it was counted
+        if part.is_placed:
+            tl.store(offset, place, mask)
         else:
-            tl.store(runs.keys.data + position, key, mine < runs.entries)
-            tl.store(runs.offsets + position + 1, end, mine < runs.entries)
-        tl.store(runs.offsets, 0, unit == 0)
+            tl.store(runs.order + place, part.first + tl.load(part.positions + position, mask), mask)
         unit += tl.num_programs(0)

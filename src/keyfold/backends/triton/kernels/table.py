@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The kernels that fill tables and read them back. `tables` says how they are put together."""
+"""The kernels that fill tables and read them back. `launch.table` says how they are put together."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,7 +28,8 @@ class Entries(NamedTuple):
     source: Source
     indices: tuple[Any, ...]
     extents: Extents
-    size: int
+    size: int  # the keys that the table has cells for
+    first_key: int | None  # unless it has them for all
     by_element: bool
 
 
@@ -45,6 +46,7 @@ class Sweep:
     vector: int = 1  # entries in a thread's widest load of the index
     bulk: Block | None = None
     measures: bool = False  # find the extent of the index instead of checking it
+    by_fiber: bool = False  # the cells of a fiber lie side by side
 
 
 @device_function
@@ -54,6 +56,9 @@ def _read_keys(entries, b, j, c, rows):
         key, kept, bad = read_key(entries.indices, entries.source.gather, b, j, c, rows & columns)
     else:
         key, kept, bad = read_key(entries.indices, entries.source.gather, b, j, j * 0, rows)
+    if entries.first_key is not None:
+        key -= entries.first_key.to(key.dtype)
+        kept &= (key >= 0) & (key < entries.size)
     return key, kept & columns, bad & columns
 
 
@@ -100,7 +105,8 @@ def _sweep_tiles(table, entries, begin, stop, WHOLE: tl.constexpr, SWEEP: tl.con
         seen = _extent(entries.indices[0], b, j, rows) if SWEEP.measures else bad.to(tl.uint32)
         # A thread keeps one word for each of its loads. Merging those here would take a barrier.
         found = tl.maximum(found, tl.max(tl.reshape(seen, (LOADS, VECTOR)), 1))
-        _add_tile(table, entries, b, j, c, rows, b * entries.size * step + c + key * step, kept, SWEEP)
+        cell = b * entries.size * step + (c * entries.size + key if SWEEP.by_fiber else c + key * step)
+        _add_tile(table, entries, b, j, c, rows, cell, kept, SWEEP)
         unit += tl.num_programs(0)
     return tl.max(found)
 
@@ -133,14 +139,21 @@ def fill_table(table, common, entries, check, extent, SWEEP: tl.constexpr):
 
 @kernel
 def finish_cells(
-    target, table, source, extents, REDUCER: tl.constexpr, ENCODING: tl.constexpr, BLOCK: tl.constexpr
+    target,
+    table,
+    source,
+    first_key,
+    extents,
+    REDUCER: tl.constexpr,
+    ENCODING: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     unit = first_unit()
     while unit < count_units(extents, BLOCK):
         b, row, c, rows, columns = locate(unit, extents, BLOCK)
         cell = (b * extents.entries + row) * extents.width + c
         state = read_state(table, cell, source, b, c, rows & columns, REDUCER, ENCODING)
-        finish(target, b, row, c, state, None, rows & columns, REDUCER)
+        finish(target, b, first_key + row, c, state, None, rows & columns, REDUCER)
         unit += tl.num_programs(0)
 
 

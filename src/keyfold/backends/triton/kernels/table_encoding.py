@@ -118,7 +118,10 @@ def write_sums(table, cell, copy, state, live, ENCODING: tl.constexpr):
         if ENCODING.planes - ENCODING.hits == 2:
             rest = mantissa - (high << tl.minimum(shift, 63))
             low = (rest << tl.maximum(bits - shift, 0)) >> tl.minimum(tl.maximum(shift - bits, 0), 63)
-            update(table.sums, plane + cell, copy, tl.where(x < 0, -low, low), live & (low != 0), True)
+            is_left = live & (low != 0)
+            # Seldom, in float32. But asking all warps of a program with its own table would take a barrier.
+            if not table.sums.common or tl.max(is_left.to(tl.int32)) > 0:
+                update(table.sums, plane + cell, copy, tl.where(x < 0, -low, low), is_left, True)
     elif ENCODING.name == "ones":
         update(table.sums, cell, copy, tl.full(live.shape, 1, tl.int32), live, True)
     elif ENCODING.name == "whole":

@@ -56,10 +56,10 @@ def update(words, slot, copy, value, mask, ADDS: tl.constexpr):
     value = value.to(words.dtype)
     if words.common:
         # Updates of one word in device memory queue up, so a tile first merges those of a few likely words.
-        turn = tl.arange(0, mask.shape[1])[None, :, None].to(tl.int64) << 46
+        turn = tl.arange(0, mask.shape[1])[None, :, None]
         for _ in tl.static_range(3):
-            picked = tl.max(tl.where(mask, turn | slot, -1), 1, keep_dims=True)
-            hot = picked & ((1 << 46) - 1)
+            picked = tl.max(tl.where(mask, turn, -1), 1, keep_dims=True)
+            hot = tl.max(tl.where(turn == picked, slot, 0), 1, keep_dims=True)
             same = mask & (slot == hot)
             _update(words, hot, _reduce(tl.where(same, value, 0), ADDS), picked >= 0, ADDS)
             mask &= ~same

@@ -14,11 +14,12 @@ from keyfold.backends.triton.kernels.index import (
     read_keys,
 )
 from keyfold.backends.triton.launch.views import cover, view
-from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot
+from keyfold.backends.triton.runtime.recipe import Buffer, Constant, Recipe, Slot
 from keyfold.core.dtypes import INT32, INT64
 from keyfold.core.spec import IndexSpec, Spec
 
 UNCHECKED = Check(None, False)
+_START = Constant(0)
 
 
 def index_view(slot: int, index: IndexSpec, batch: int = 0, width: int = 0) -> IndexView:
@@ -54,13 +55,15 @@ def alarm(waits: bool) -> Check:
     return Check(Buffer(Slot.FLAG, INT32), False) if waits else Check(None, True)
 
 
-def record_keys(recipe: Recipe, chip: Chip, spec: Spec, check: Check, out: KeyStore | None = None) -> None:
+def record_keys(
+    recipe: Recipe, chip: Chip, spec: Spec, check: Check, out: KeyStore | None = None, first: Any = _START
+) -> None:
     """One pass over the indices, which checks them, writes their joint keys, or does both."""
     if out is None and check == UNCHECKED:
         return
     extents, block, units = cover(chip, spec.own_batch, spec.entries, spec.own_width)
     ascends = spec.ascends and not spec.drops
-    args = indices_for(spec), source_for(spec).gather, out, check, extents, ascends, block
+    args = indices_for(spec), source_for(spec).gather, out, check, first, extents, ascends, block
     recipe.launch(read_keys, units, *args, check=check)
 
 

@@ -26,6 +26,5 @@ def record_pairwise(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer) ->
         spec.entries,
         visits,
     )
-    recipe.launch(
-        reduce_pairwise, tile_count(spec, tile, visits), *args, check, reducer, tile, warps=1, check=check
-    )
+    units = tile_count(tile, visits, spec.batch // spec.own_batch, spec.width // spec.own_width)
+    recipe.launch(reduce_pairwise, units, *args, check, reducer, tile, warps=1, check=check)

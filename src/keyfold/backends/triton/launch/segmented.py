@@ -15,10 +15,11 @@ from keyfold.backends.triton.kernels.sort import Runs
 from keyfold.backends.triton.launch.index import source_for
 from keyfold.backends.triton.launch.reducers import target_for
 from keyfold.backends.triton.launch.sort import is_sparse
+from keyfold.backends.triton.launch.workspace import stretches, workspace_limit
 from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot, count, extent
 from keyfold.core.dtypes import BY_NAME
 from keyfold.core.spec import Spec
-from keyfold.prepared.symbols import ceil_div, power_of_two
+from keyfold.prepared.symbols import ceil_div, greatest, least, power_below, power_of_two
 
 
 def fibers_for(spec: Spec) -> Fibers:
@@ -43,9 +44,8 @@ def tile_for(spec: Spec, chip: Chip, reducer: Reducer, runs: int, most_terms: in
     return Tile(rows, columns, terms, min(chip.unroll, most_terms // terms), chip.piece.bit_length() - 1)
 
 
-def tile_count(spec: Spec, tile: Tile, runs: int) -> int:
-    across = spec.batch // spec.own_batch * ceil_div(spec.width // spec.own_width, tile.columns)
-    return ceil_div(runs, tile.runs) * across
+def tile_count(tile: Tile, runs: int, copies: int, width: int) -> int:
+    return ceil_div(runs, tile.runs) * copies * ceil_div(width, tile.columns)
 
 
 def record_start(recipe: Recipe, spec: Spec) -> None:
@@ -67,33 +67,41 @@ def fill_bits(out: torch.Tensor, real: int, imaginary: int) -> None:
 def record_segmented(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, runs: Runs) -> None:
     searches = spec.groups is not None and is_sparse(spec)
     units = spec.entries if searches else spec.fibers * runs.slots
-    source, fibers = source_for(spec), fibers_for(spec)
     only_last = reducer.kind == "last" and not reducer.counts
     levels: list[int] = []
     while not only_last and chip.piece ** (len(levels) + 1) <= spec.entries:
         levels.append(spec.fibers * spec.entries // chip.piece ** (len(levels) + 1))
+    room = workspace_limit(chip, spec) - recipe.workspace - recipe.borrowed
+    parts = _parts(spec, room // (greatest(sum(levels), 1) * sum(each.itemsize for each in reducer.dtypes)))
     # Kept even when empty, so that short and long indices share their compiled kernels.
-    length = sum(levels) * (spec.batch * spec.width // spec.fibers)
+    length = sum(levels) * parts[0][1] * parts[0][2]
     pieces = None if only_last else tuple(recipe.scratch(dtype, length) for dtype in reducer.dtypes)
-    for level, slots in enumerate(levels):
-        tile = tile_for(spec, chip, reducer, slots, chip.piece)
-        args = source, runs, fibers, pieces, level + 1, sum(levels[:level]), level == 0, reducer, tile
-        recipe.launch(reduce_pieces, tile_count(spec, tile, slots), *args, warps=1)
     writes_all = not (spec.in_place or searches or runs.sparse)
-    if not writes_all:
-        record_start(recipe, spec)
-    tile = tile_for(spec, chip, reducer, units, 1 if only_last else chip.piece)
-    target = target_for(spec, writes_all)
-    recipe.launch(
-        reduce_runs,
-        tile_count(spec, tile, units),
-        target,
-        source,
-        runs,
-        fibers,
-        pieces,
-        searches,
-        reducer,
-        tile,
-        warps=1,
-    )
+    source, target = source_for(spec), target_for(spec, writes_all)
+    for number, (fibers, *shape) in enumerate(parts):
+        for level, slots in enumerate(levels):
+            tile = tile_for(spec, chip, reducer, slots, chip.piece)
+            args = source, runs, fibers, pieces, level + 1, sum(levels[:level]), level == 0, reducer, tile
+            least_run = chip.piece ** (level + 1)
+            recipe.launch(reduce_pieces, tile_count(tile, slots, *shape), *args, warps=1, least_run=least_run)
+        if not (writes_all or number):
+            record_start(recipe, spec)
+        tile = tile_for(spec, chip, reducer, units, 1 if only_last else chip.piece)
+        last = target, source, runs, fibers, pieces, searches, reducer, tile
+        recipe.launch(reduce_runs, tile_count(tile, units, *shape), *last, warps=1)
+
+
+def _parts(spec: Spec, most: int) -> list[tuple[Fibers, int, int]]:
+    """The batches and columns that share an index, `most` at a time, with the number of each.
+
+    Only terms that are gathered or broadcast can have more pieces than the workspace holds.
+    """
+    whole, copies, width = fibers_for(spec), spec.batch // spec.own_batch, spec.width // spec.own_width
+    if copies * width <= greatest(most, 1):
+        return [(whole, copies, width)]
+    columns = least(width, power_below(most))
+    return [
+        (Fibers(count(n), extent(m), whole.own_width, first_copy, extent(first_column)), n, m)
+        for first_copy, n in stretches(copies, greatest(most // columns, 1))
+        for first_column, m in stretches(width, columns)
+    ]

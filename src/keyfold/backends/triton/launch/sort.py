@@ -1,36 +1,40 @@
 """Launches what finds the runs of an index."""
 
+from dataclasses import replace
+
 import torch
 import triton.language as tl
 
 from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.kernels.index import KeyStore
 from keyfold.backends.triton.kernels.sort import (
-    Pairs,
     Runs,
+    Slice,
     SortedKeys,
     check_order,
     find_offsets,
-    rank_entries,
+    place_slice,
 )
 from keyfold.backends.triton.kernels.views import View
-from keyfold.backends.triton.launch.index import alarm, check_for, indices_for, record_keys, source_for
+from keyfold.backends.triton.launch.index import alarm, check_for, indices_for, record_keys
+from keyfold.backends.triton.launch.table import record_counts
+from keyfold.backends.triton.launch.workspace import stretches, workspace_limit
 from keyfold.backends.triton.runtime.recipe import Buffer, Constant, Recipe, Slot, count, extent
-from keyfold.backends.triton.tuning import SPARSE_RATIO
-from keyfold.core.dtypes import INT16, INT32, INT64, UINT8, DType, position_type
+from keyfold.backends.triton.tuning import MOST_SLICES, PIECES_SHARE, SPARSE_RATIO
+from keyfold.core.dtypes import INT16, INT64, UINT8, DType, position_type
 from keyfold.core.spec import Spec
-from keyfold.prepared.symbols import ceil_div, power_of_two
+from keyfold.prepared.symbols import ceil_div, greatest, least, power_of_two
 
 
 def is_sparse(spec: Spec) -> bool:
     return spec.size > SPARSE_RATIO * spec.entries
 
 
-def key_type(greatest: int) -> tuple[DType, int]:
-    """The narrowest type for keys up to `greatest`, and their bias. A radix sort makes one pass a byte."""
-    if greatest < 1 << 8:
+def key_type(greatest_key: int) -> tuple[DType, int]:
+    """The narrowest type for the keys, and their bias. A radix sort makes one pass a byte."""
+    if greatest_key < 1 << 8:
         return UINT8, 0
-    return (INT16, 1 << 15) if greatest < 1 << 16 else (position_type(greatest), 0)
+    return (INT16, 1 << 15) if greatest_key < 1 << 16 else (position_type(greatest_key), 0)
 
 
 def given_runs(spec: Spec) -> Runs:
@@ -40,90 +44,156 @@ def given_runs(spec: Spec) -> Runs:
     return Runs(offsets, order, Constant(1), spec.size, spec.entries, spec.size, spec.groups.count)
 
 
-def _new_runs(
-    recipe: Recipe, spec: Spec, order: Buffer | None, keys: SortedKeys | None, offsets: Buffer | None
-) -> Runs:
-    """Given `offsets`, the runs are those of a `Groups`, which has no slot for the dropped entries."""
-    slots = spec.size if offsets else spec.entries if keys else spec.size + 1
-    offsets = offsets or recipe.scratch(INT64, spec.fibers * slots + 1)
-    known = spec.fibers * slots
-    return Runs(
-        offsets, order, count(spec.fibers), slots, spec.entries, spec.size, known, keys, keys is not None
-    )
-
-
 def record_presorted(recipe: Recipe, chip: Chip, spec: Spec) -> Runs:
     """The runs of an index that ascends and drops nothing."""
     record_keys(recipe, chip, spec, check_for(spec))
     values = indices_for(spec)[0].array
-    return _record_offsets(recipe, chip, spec, None, SortedKeys(values.data, values.entry, 0), None)
+    sparse = is_sparse(spec) or spec.size > greatest(
+        _room(chip, spec) // _offset_type(spec).itemsize, spec.entries
+    )
+    return _record_offsets(recipe, chip, spec, None, SortedKeys(values.data, values.entry, 0), sparse)
 
 
-def record_sort(recipe: Recipe, chip: Chip, spec: Spec, offsets: Buffer | None = None) -> Runs:
-    """Write the keys in the narrowest type, and let PyTorch's radix sort order each fiber."""
-    dropped = spec.size if spec.drops else max(spec.size - 1, 0)  # a bad entry may go anywhere in range
-    dtype, bias = key_type(dropped)
-    total = spec.fibers * spec.entries
-    keys, in_order, order = (recipe.scratch(each, total) for each in (dtype, dtype, INT64))
-    batch = spec.own_width * spec.entries if spec.own_batch > 1 else 0
-    column = spec.entries if spec.own_width > 1 else 0
-    store = KeyStore(View(keys, extent(batch), Constant(1), extent(column), False), dropped, Constant(bias))
-    record_keys(recipe, chip, spec, check_for(spec), store)
-    if total:
-        recipe.call(sort_keys, keys, in_order, order, spec.fibers, chip.longest_sort)
-    runs = _record_offsets(recipe, chip, spec, order, SortedKeys(in_order, Constant(1), bias), offsets)
-    _record_order_check(recipe, chip, spec, runs, SortedKeys(in_order, Constant(1), bias))
+def record_sort(recipe: Recipe, chip: Chip, spec: Spec) -> Runs:
+    """Check and sort each fiber. For a "group", the runs are in `Slot.OFFSETS` and `Slot.ORDER`."""
+    length = slice_length(chip, spec)
+    if length < spec.entries:
+        runs, keys = _record_by_slices(recipe, chip, spec, length), None
+    else:
+        dropped = _dropped_key(spec)
+        memory = _sort_memory(recipe, spec, dropped, length)
+        keys, order = _record_radix_sort(recipe, chip, spec, memory, dropped, Constant(0))
+        runs = _record_offsets(recipe, chip, spec, order, keys, is_sparse(spec) and spec.kind != "group")
+        if spec.kind == "group":
+            recipe.call(torch.Tensor.copy_, Buffer(Slot.ORDER, spec.out.dtype), order)
+    if spec.ascends and spec.drops:  # the kept entries ascend if a stable sort leaves them in their order
+        check, block = alarm(spec.waits), _fitted(chip, chip.block, spec.entries)
+        args = runs, keys, check, tl.constexpr(block)
+        recipe.launch(check_order, ceil_div(spec.entries, block), *args, check=check)
     return runs
 
 
-def sort_keys(
-    keys: torch.Tensor, in_order: torch.Tensor, order: torch.Tensor, fibers: int, most: int
-) -> None:
-    keys, in_order, order = (each.view(fibers, -1) for each in (keys, in_order, order))
-    if keys.shape[1] <= most:
-        torch.sort(keys, stable=True, out=(in_order, order))
-        return
-    chunks = [chunk.contiguous().sort(stable=True) for chunk in keys.split(most, 1)]
-    for number, (values, positions) in enumerate(chunks):
-        places = torch.arange(values.shape[1], device=keys.device).repeat(fibers, 1)
-        for other, (others, _) in enumerate(chunks):
-            if other != number:  # equal keys of an earlier chunk come first
-                places += torch.searchsorted(others, values, right=other < number)
-        in_order.scatter_(1, places, values)
-        order.scatter_(1, places, positions + number * most)
+def slice_length(chip: Chip, spec: Spec) -> int:
+    """The entries of a fiber that are sorted at once: all, unless that takes too much memory."""
+    if _whole_bytes(spec) <= _room(chip, spec) and spec.entries <= chip.longest_sort:
+        return spec.entries
+    most = (_room(chip, spec) - _placed_bytes(spec)) // _entry_bytes(spec, spec.size)
+    most = least(greatest(most, ceil_div(spec.entries, MOST_SLICES), 1), chip.longest_sort)
+    if spec.entries <= chip.longest_sort and _whole_bytes(spec) <= _sliced_bytes(spec, most):
+        return spec.entries
+    slices = greatest(ceil_div(spec.entries, most), 2)
+    return ceil_div(spec.entries, slices)
+
+
+def fits(chip: Chip, spec: Spec) -> bool:
+    """Whether a sort keeps to the limit of the workspace."""
+    length = slice_length(chip, spec)
+    return (_sliced_bytes(spec, length) if length < spec.entries else _whole_bytes(spec)) <= _room(chip, spec)
+
+
+def _room(chip: Chip, spec: Spec) -> int:
+    return workspace_limit(chip, spec) // PIECES_SHARE * (PIECES_SHARE - 1)
+
+
+def _dropped_key(spec: Spec) -> int:
+    return spec.size if spec.drops else max(spec.size - 1, 0)  # a bad entry may go anywhere in range
+
+
+def _offset_type(spec: Spec) -> DType:
+    return position_type(spec.fibers * spec.entries)
+
+
+def _borrowed_bytes(spec: Spec, key: DType) -> int:
+    """For each key, `torch.sort` allocates a position, a second buffer of both, and among fibers a tag."""
+    return key.itemsize + (16 if spec.fibers == 1 else 24)
+
+
+def _entry_bytes(spec: Spec, greatest_key: int) -> int:
+    """Of sorting one entry in every fiber."""
+    key, _ = key_type(greatest_key)
+    return spec.fibers * (2 * key.itemsize + 8 + _borrowed_bytes(spec, key))
+
+
+def _whole_bytes(spec: Spec) -> int:
+    slots = 0 if spec.kind == "group" else spec.entries if is_sparse(spec) else spec.size + 1
+    offsets = spec.fibers * slots * _offset_type(spec).itemsize
+    return spec.entries * _entry_bytes(spec, _dropped_key(spec)) + offsets
+
+
+def _placed_bytes(spec: Spec) -> int:
+    return (
+        0 if spec.kind == "group" else spec.fibers * (spec.entries + spec.size) * _offset_type(spec).itemsize
+    )
+
+
+def _sliced_bytes(spec: Spec, length: int) -> int:
+    return _placed_bytes(spec) + length * _entry_bytes(spec, spec.size)
+
+
+def _sort_memory(recipe: Recipe, spec: Spec, greatest_key: int, length: int) -> list[Buffer]:
+    """For the keys, the sorted keys and their positions."""
+    key, _ = key_type(greatest_key)
+    return [recipe.scratch(each, spec.fibers * length) for each in (key, key, INT64)]
+
+
+def _record_radix_sort(
+    recipe: Recipe, chip: Chip, spec: Spec, memory: list[Buffer], dropped: int, first: int | Constant
+) -> tuple[SortedKeys, Buffer]:
+    """Write the keys from the entry `first` on in the narrowest type, and let PyTorch order each fiber."""
+    (dtype, bias), total = key_type(dropped), spec.fibers * spec.entries
+    keys, in_order, order = (replace(each, length=total) for each in memory)
+    batch = spec.own_width * spec.entries if spec.own_batch > 1 else 0
+    column = spec.entries if spec.own_width > 1 else 0
+    store = KeyStore(View(keys, extent(batch), Constant(1), extent(column), False), dropped, Constant(bias))
+    record_keys(recipe, chip, spec, check_for(spec), store, first)
+    if total:
+        recipe.call(
+            sort_keys, keys, in_order, order, spec.fibers, borrows=total * _borrowed_bytes(spec, dtype)
+        )
+    return SortedKeys(in_order, Constant(1), bias), order
+
+
+def sort_keys(keys: torch.Tensor, in_order: torch.Tensor, order: torch.Tensor, fibers: int) -> None:
+    torch.sort(keys.view(fibers, -1), stable=True, out=(in_order.view(fibers, -1), order.view(fibers, -1)))
 
 
 def _record_offsets(
-    recipe: Recipe, chip: Chip, spec: Spec, order: Buffer | None, keys: SortedKeys, offsets: Buffer | None
+    recipe: Recipe, chip: Chip, spec: Spec, order: Buffer | None, keys: SortedKeys, sparse: bool
 ) -> Runs:
-    runs = _new_runs(recipe, spec, order, keys if is_sparse(spec) and not offsets else None, offsets)
+    """A `Groups` has no slot for the dropped entries."""
+    slots = spec.size if spec.kind == "group" else spec.entries if sparse else spec.size + 1
+    runs = _new_runs(recipe, spec, slots, order)._replace(keys=keys if sparse else None, sparse=sparse)
     block = _fitted(chip, chip.block // 8, runs.known + 1)
     recipe.launch(find_offsets, ceil_div(runs.known + 1, block), runs, keys, tl.constexpr(block))
     return runs
 
 
-def _record_order_check(recipe: Recipe, chip: Chip, spec: Spec, runs: Runs, keys: SortedKeys) -> None:
-    """The kept entries of an index ascend if a stable sort leaves them in their order."""
-    if spec.ascends and spec.drops:
-        check, block = alarm(spec.waits), _fitted(chip, chip.block, spec.entries)
-        recipe.launch(
-            check_order, ceil_div(spec.entries, block), runs, keys, check, tl.constexpr(block), check=check
-        )
+def _new_runs(recipe: Recipe, spec: Spec, slots: int, order: Buffer | None) -> Runs:
+    known = spec.fibers * slots
+    offsets = (
+        Buffer(Slot.OFFSETS, INT64) if spec.kind == "group" else recipe.scratch(_offset_type(spec), known + 1)
+    )
+    return Runs(offsets, order, count(spec.fibers), slots, spec.entries, spec.size, known)
+
+
+def _record_by_slices(recipe: Recipe, chip: Chip, spec: Spec, length: int) -> Runs:
+    """A counting sort. Each offset starts at the end of its run, which the slices fill backwards."""
+    order = (
+        Buffer(Slot.ORDER, spec.out.dtype)
+        if spec.kind == "group"
+        else recipe.scratch(_offset_type(spec), spec.fibers * spec.entries)
+    )
+    runs, memory = _new_runs(recipe, spec, spec.size, order), _sort_memory(recipe, spec, spec.size, length)
+    record_counts(recipe, chip, spec, runs.offsets)
+    recipe.call(torch.Tensor.cumsum_, runs.offsets, 0)
+    block = _fitted(chip, chip.block // 8, spec.fibers * length)
+    for first, entries in reversed(list(stretches(spec.entries, length))):
+        found = _record_radix_sort(recipe, chip, replace(spec, entries=entries), memory, spec.size, first)
+        for is_placed in False, True:
+            args = runs, Slice(*found, first, entries, is_placed), tl.constexpr(block)
+            recipe.launch(place_slice, ceil_div(spec.fibers * entries, block), *args)
+    return runs
 
 
 def _fitted(chip: Chip, block: int, length: int) -> int:
     return min(block, power_of_two(length)) if chip.fits_tiles else block
-
-
-def record_rank(recipe: Recipe, chip: Chip, spec: Spec) -> Runs:
-    """One launch that checks and sorts a short index, by counting the entries that come before each."""
-    total = spec.fibers * spec.entries
-    keys = SortedKeys(recipe.scratch(INT32, total), Constant(1), 0) if is_sparse(spec) else None
-    runs = _new_runs(recipe, spec, recipe.scratch(INT32, total), keys, None)
-    others = _fitted(chip, chip.block // 2, spec.entries)
-    pairs = Pairs(_fitted(chip, 8 * chip.block // others, max(spec.entries, runs.slots)), others)
-    units = spec.fibers * ceil_div(max(spec.entries, runs.slots), pairs.mine)
-    check = check_for(spec)
-    args = indices_for(spec), source_for(spec).gather, runs, count(spec.own_width), check, pairs
-    recipe.launch(rank_entries, units, *args, check=check)
-    return runs

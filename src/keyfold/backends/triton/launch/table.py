@@ -1,6 +1,6 @@
 """The strategies that need no sort: terms go into a table of integers, as `encoding` encodes them.
 
-- atomic: one table in device memory.
+- atomic: one table in device memory. If the workspace cannot hold it, it takes a range of keys at a time.
 - private: each program of a persistent grid fills its own table, and merges it into that one at the end.
 - owned: a program takes whole fibers, and clears, fills and reads back their table in a single launch.
 
@@ -13,6 +13,7 @@ import torch
 import triton.language as tl
 
 from keyfold.backends.triton.chip import Chip
+from keyfold.backends.triton.kernels.index import Check
 from keyfold.backends.triton.kernels.jit import element_type
 from keyfold.backends.triton.kernels.reducers import Reducer
 from keyfold.backends.triton.kernels.table import Entries, Sweep, fill_own_tables, fill_table, finish_cells
@@ -24,14 +25,23 @@ from keyfold.backends.triton.kernels.table_encoding import (
 from keyfold.backends.triton.kernels.table_memory import Words
 from keyfold.backends.triton.kernels.views import Block, Extents
 from keyfold.backends.triton.launch.index import UNCHECKED, check_for, indices_for, record_keys, source_for
-from keyfold.backends.triton.launch.reducers import target_for
+from keyfold.backends.triton.launch.reducers import reducer_for, target_for
 from keyfold.backends.triton.launch.views import cover
+from keyfold.backends.triton.launch.workspace import stretches, workspace_limit
 from keyfold.backends.triton.nvidia.shared import SPARE_BYTES
 from keyfold.backends.triton.runtime.recipe import Buffer, Constant, Recipe, Slot
-from keyfold.backends.triton.tuning import COPIES_BYTES, NOMINAL_BYTES, ONE_WORD_ENTRIES, TABLE_THREADS
+from keyfold.backends.triton.tuning import (
+    COPIES_BYTES,
+    LONG_INDEX,
+    NOMINAL_BYTES,
+    ONE_WORD_ENTRIES,
+    TABLE_THREADS,
+)
 from keyfold.core.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32, UINT64, DType
 from keyfold.core.spec import Spec, dense
-from keyfold.prepared.symbols import ceil_div, power_below
+from keyfold.prepared.symbols import ceil_div, greatest, power_below
+
+_ONES = Encoding("ones", None, INT32, 1, False)
 
 
 def record_atomic(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, encoding: Encoding) -> None:
@@ -42,43 +52,105 @@ def record_private(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, enc
     _record_common(recipe, chip, spec, reducer, encoding, private=True)
 
 
+def fits_on_chip(chip: Chip, spec: Spec, encoding: Encoding) -> bool:
+    return spec.outputs * encoding.cell_bytes <= chip.table_bytes
+
+
+def record_counts(recipe: Recipe, chip: Chip, spec: Spec, counts: Buffer) -> None:
+    """Count the kept entries of each key, fiber by fiber. The index is not checked."""
+    spec = Spec(
+        "histogram",
+        spec.device,
+        spec.own_batch,
+        spec.entries,
+        spec.own_width,
+        spec.indices,
+        spec.size,
+        dense(INT64),
+        INT64,
+    )
+    recipe.call(torch.Tensor.zero_, counts)
+    if not spec.outputs:
+        return
+    common = _table(spec, spec.outputs, None, _common_words(counts, spec.outputs), _ONES)
+    private = chip.has_shared and fits_on_chip(chip, spec, _ONES)  # and so takes no workspace
+    sweep = _first_sweep(chip, spec, reducer_for(spec, chip, counts=True), _ONES, private)
+    _record_fill(recipe, chip, spec, common, replace(sweep, by_fiber=True), UNCHECKED)
+
+
 def _record_common(
     recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, encoding: Encoding, private: bool
 ) -> None:
-    counts_into_out = encoding.name == "ones" and spec.out == dense(INT64, spec.size)
-    common = _record_cleared(recipe, spec, encoding, counts_into_out)
-    warps = _warps(chip) if private else 1
-    _, block, units = _cover(chip, spec, 4 * TABLE_THREADS if private else 8 * chip.threads)
-    first = Sweep(reducer, encoding, encoding.peaks, encoding.planes > 0, block, 0, measures=spec.measures)
-    table, resources = common, {}
-    if private:
-        size = spec.outputs * encoding.cell_bytes
+    sweep, check = _first_sweep(chip, spec, reducer, encoding, private), check_for(spec)
+    if encoding is _ONES and spec.out == dense(INT64, spec.size):
+        recipe.call(torch.Tensor.zero_, out := Buffer(Slot.OUT, INT64))
+        common = _table(spec, spec.outputs, None, _common_words(out, spec.outputs), _ONES)
+        return _record_fill(recipe, chip, spec, common, sweep, check)
+    wide = replace(encoding, word=INT64) if spec.entries >= LONG_INDEX else encoding
+    most = greatest(workspace_limit(chip, spec) // (spec.batch * spec.width * wide.cell_bytes), 1)
+    is_whole = private or spec.size <= most
+    common, memory = _common_table(recipe, spec if is_whole else replace(spec, size=most), wide)
+    for first, size in [(None, spec.size)] if is_whole else stretches(spec.size, most):
+        recipe.call(torch.Tensor.zero_, memory)
+        _record_fill(recipe, chip, replace(spec, size=size), common, sweep, check, first)
+        check = UNCHECKED
+        if spec.in_place:
+            recipe.await_check()
+        extents, block, units = cover(chip, spec.batch, size, spec.width, chip.block // 4)
+        args = (
+            target_for(spec, not spec.in_place),
+            common,
+            source_for(spec),
+            Constant(0) if is_whole else first,
+        )
+        recipe.launch(finish_cells, units, *args, extents, reducer, encoding, block)
+
+
+def _first_sweep(chip: Chip, spec: Spec, reducer: Reducer, encoding: Encoding, private: bool) -> Sweep:
+    _, block, _ = _cover(chip, spec, 4 * (TABLE_THREADS if private else chip.threads))
+    sweep = Sweep(reducer, encoding, encoding.peaks, encoding.planes > 0, block, 0, measures=spec.measures)
+    if not private:
+        return sweep
+    return _with_wide_loads(chip, spec, replace(sweep, words=_elements(chip, 2 * TABLE_THREADS)))
+
+
+def _record_fill(
+    recipe: Recipe,
+    chip: Chip,
+    spec: Spec,
+    common: Table,
+    first: Sweep,
+    check: Check,
+    first_key: int | None = None,
+) -> None:
+    """Fill the common table, by way of each program's own if the sweep has `words`."""
+    table, resources = common, {"warps": 1}
+    units = _cover(chip, spec, 4 * (TABLE_THREADS if first.words else chip.threads))[2]
+    if first.words:
+        size = spec.outputs * first.encoding.cell_bytes
         copies = min(power_below(min(COPIES_BYTES, chip.table_bytes) // size), 32)
         resident = chip.cores * (2 if 2 * size * copies < chip.table_bytes else 1)
         # A program should have about as many terms as it has words to clear and flush, or more.
         units = min(units, resident, ceil_div(spec.terms, size // 8 + 1))
-        table, shared = _own_table(recipe, chip, spec, encoding, spec.outputs, copies, units)
+        units = greatest(units, ceil_div(2 * spec.terms, LONG_INDEX))  # but its own words may have 32 bits
+        table, shared = _own_table(recipe, chip, spec, first.encoding, spec.outputs, copies, units)
         # Counts are bound by memory, which takes two programs on a core to keep busy.
-        resources = {"shared_bytes": shared, "registers": 64 if spec.src is None else 0}
-        first = _with_wide_loads(chip, spec, replace(first, words=_elements(chip, 2 * TABLE_THREADS)))
-    check, extent = check_for(spec), Buffer(Slot.ARG, UINT32) if spec.measures else None
+        resources = {
+            "warps": _warps(chip),
+            "shared_bytes": shared,
+            "registers": 64 if spec.src is None else 0,
+        }
+    extent = Buffer(Slot.ARG, UINT32) if spec.measures else None
     for sweep in _split(first):
-        args = table, common, _entries(chip, spec), check, extent, sweep
-        recipe.launch(fill_table, units, *args, check=check, warps=warps, **resources)
+        args = table, common, _entries(chip, spec, first_key), check, extent, sweep
+        recipe.launch(fill_table, units, *args, check=check, **resources)
         check = UNCHECKED
-    if counts_into_out:
-        return
-    if spec.in_place:
-        recipe.await_check()
-    extents, block, units = cover(chip, spec.batch, spec.size, spec.width, chip.block // 4)
-    target = target_for(spec, not spec.in_place)
-    recipe.launch(finish_cells, units, target, common, source_for(spec), extents, reducer, encoding, block)
 
 
 def owned_block(chip: Chip, spec: Spec, encoding: Encoding) -> Block | None:
     """The fibers that one program takes, if the table of even one fits."""
     fibers = chip.table_bytes // (spec.size * encoding.cell_bytes)
-    if not fibers:
+    if not fibers or spec.entries >= LONG_INDEX:
         return None
     if not chip.fits_tiles:  # rather more programs than idle cores
         fibers = min(fibers, spec.batch * spec.width // chip.cores)
@@ -122,10 +194,9 @@ def _cover(chip: Chip, spec: Spec, on_gpu: int) -> tuple[Extents, Block, int]:
     return cover(chip, spec.batch, spec.entries, spec.width, _elements(chip, on_gpu))
 
 
-def _entries(chip: Chip, spec: Spec) -> Entries:
-    return Entries(
-        source_for(spec), indices_for(spec), _cover(chip, spec, 1)[0], spec.size, spec.own_width > 1
-    )
+def _entries(chip: Chip, spec: Spec, first_key: int | None = None) -> Entries:
+    extents = _cover(chip, spec, 1)[0]
+    return Entries(source_for(spec), indices_for(spec), extents, spec.size, first_key, spec.own_width > 1)
 
 
 def _with_wide_loads(chip: Chip, spec: Spec, sweep: Sweep) -> Sweep:
@@ -150,7 +221,8 @@ def _split(sweep: Sweep) -> list[Sweep]:
     return [replace(sweep, sums=False), replace(sweep, peaks=False)]
 
 
-def _table(spec: Spec, cells: int, peaks: Words | None, sums: Words | None, narrow: bool) -> Table:
+def _table(spec: Spec, cells: int, peaks: Words | None, sums: Words | None, encoding: Encoding) -> Table:
+    narrow = cells * max(encoding.planes, 1) < 1 << 31
     return Table(peaks, sums, cells, term_bits(spec.entries), narrow)
 
 
@@ -158,25 +230,19 @@ def _lengths(encoding: Encoding, cells: int) -> list[tuple[DType | None, int]]:
     return [(encoding.peak, cells), (encoding.word if encoding.planes else None, cells * encoding.planes)]
 
 
-def _record_cleared(recipe: Recipe, spec: Spec, encoding: Encoding, into_out: bool) -> Table:
-    """The table that all programs share."""
+def _common_words(buffer: Buffer, length: int) -> Words:
+    return Words(buffer, Constant(0), length, tl.constexpr(1), element_type(buffer.dtype), True, False)
 
-    def common(buffer: Buffer, length: int) -> Words:
-        return Words(buffer, Constant(0), length, tl.constexpr(1), element_type(buffer.dtype), True, False)
 
+def _common_table(recipe: Recipe, spec: Spec, encoding: Encoding) -> tuple[Table, Buffer]:
+    """The table that all programs share, and all of its bytes."""
     start = recipe.workspace
-    sums: Words | None
-    if into_out:
-        whole = Buffer(Slot.OUT, INT64)
-        peaks, sums = None, common(whole, spec.outputs)
-    else:
-        peaks, sums = (
-            common(recipe.scratch(dtype, n), n) if dtype else None
-            for dtype, n in _lengths(encoding, spec.outputs)
-        )
-        whole = Buffer(Slot.WORKSPACE, UINT8, start, recipe.workspace - start)
-    recipe.call(torch.Tensor.zero_, whole)
-    return _table(spec, spec.outputs, peaks, sums, False)
+    peaks, sums = (
+        _common_words(recipe.scratch(dtype, n), n) if dtype else None
+        for dtype, n in _lengths(encoding, spec.outputs)
+    )
+    memory = Buffer(Slot.WORKSPACE, UINT8, start, recipe.workspace - start)
+    return _table(spec, spec.outputs, peaks, sums, encoding), memory
 
 
 def _own_table(
@@ -204,7 +270,7 @@ def _own_table(
         )
     # Each size is a module of its own on the device, so there are few.
     shared_bytes = ceil_div(used, 4096) * 4096 if chip.has_shared else 0
-    return _table(spec, cells, parts[0], parts[1], True), shared_bytes
+    return _table(spec, cells, parts[0], parts[1], encoding), shared_bytes
 
 
 def term_bits(entries: int) -> int:
@@ -212,21 +278,19 @@ def term_bits(entries: int) -> int:
     return 63 - entries.bit_length()
 
 
-def encoding_for(spec: Spec, reducer: Reducer) -> Encoding | None:
+def encoding_for(chip: Chip, spec: Spec, reducer: Reducer) -> Encoding | None:
     """None where the reduction is no sum or maximum of integers."""
-    if (
-        reducer.paired
-        or reducer.ranks
-        or reducer.kind not in ("sum", "halves", "greatest", "last")
-        or spec.entries >= 1 << 31
-    ):
+    if reducer.paired or reducer.ranks or reducer.kind not in ("sum", "halves", "greatest", "last"):
+        return None
+    # A position has 32 bits, and so has the number of a sum's infinities.
+    if spec.src and spec.entries >= 1 << 32 and (reducer.kind == "last" or reducer.dtypes[0].inexact):
         return None
     first = reducer.dtypes[0]
     # Where a sum of 0 and no term at all give the same output, nothing need tell them apart.
     zero_is_empty = reducer.include_self or (spec.base is None and spec.fill == (0, 0))
     hits = reducer.divides or not zero_is_empty
     if spec.src is None:
-        return Encoding("ones", None, INT32, 1, False)
+        return _ONES
     if reducer.kind == "last":
         return Encoding("last", UINT32, INT32, 0, False)
     if reducer.kind == "greatest":  # only an integer can have the key 0
@@ -241,4 +305,7 @@ def encoding_for(spec: Spec, reducer: Reducer) -> Encoding | None:
         return scaled
     cells = spec.outputs if spec.batch * spec.width <= 16 else spec.size
     only_scaled_fits = cells * scaled.cell_bytes <= NOMINAL_BYTES < cells * windows.cell_bytes
-    return scaled if only_scaled_fits else windows
+    if only_scaled_fits:
+        return scaled
+    fits = cells * windows.cell_bytes <= NOMINAL_BYTES
+    return windows if fits or spec.outputs * windows.cell_bytes <= workspace_limit(chip, spec) else scaled

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from triton.compiler import ASTSource
 from triton.runtime import interpreter
 
 from keyfold.arrays import tensors
+from keyfold.backends import Unavailable
 from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.kernels.jit import INTERPRETING, element_type
 from keyfold.backends.triton.nvidia.binary import reserve_shared
@@ -32,6 +34,7 @@ from keyfold.backends.triton.runtime.recipe import (
 from keyfold.core import forks
 from keyfold.core.dtypes import DType
 from keyfold.core.spec import Buffers, Spec
+from keyfold.groups import Groups
 from keyfold.prepared.symbols import Symbol, present
 
 Integers = Sequence[int]
@@ -44,22 +47,29 @@ def run(recipe: Recipe, chip: Chip, spec: Spec, buffers: Sequence[Buffers]) -> N
     numbers = tuple(map(numbers_of, recipe.steps))
     fixed = replace(recipe, steps=[_fixed(step) for step in recipe.steps])
     arrays = tuple((*(getattr(each, name) for name in _NAMED), *each.indices) for each in buffers)
-    buffers[0].lib.step(
-        _start, fixed, chip, spec.device, recipe.workspace, numbers, arrays, writes=spec.in_place
-    )
+    args = fixed, chip, spec.device, recipe.workspace, numbers, arrays, buffers[0].groups
+    buffers[0].lib.step(_start, *args, writes=spec.in_place)
 
 
 def _start(
-    recipe: Recipe, chip: Chip, device: torch.device, workspace: int, numbers: Sequence[Integers], sets: Any
+    recipe: Recipe,
+    chip: Chip,
+    device: torch.device,
+    workspace: int,
+    numbers: Sequence[Integers],
+    sets: Any,
+    groups: Groups | None = None,
 ) -> None:
     """On the current stream of `device`."""
     if device.type != "cpu" and device.index != torch.accelerator.current_device_index():
         with torch.accelerator.device_index(device.index):
-            return _start(recipe, chip, device, workspace, numbers, sets)
+            return _start(recipe, chip, device, workspace, numbers, sets, groups)
+    longest_run = math.inf if groups is None else groups._derived.get("longest run", math.inf)
+    if chip.admit:
+        chip.admit([array for arrays in sets for array in arrays if array is not None])
     flag, calls = flag_for(chip, device) if recipe.checked_after else None, []
     for arrays in sets:
-        # The allocator hands a freed workspace only to later work on this stream, so nothing need keep it.
-        memory = torch.empty(workspace, dtype=torch.uint8, device=device) if workspace else None
+        memory = _allocate(workspace, device) if workspace else None
         slots = (memory, None if flag is None else flag.word, *arrays)
         addresses = [0 if array is None else array.data_ptr() for array in slots]
         calls.append((slots, addresses, (device.index, not functools.reduce(operator.or_, addresses) & 15)))
@@ -67,11 +77,11 @@ def _start(
     def take_steps(first: int, stop: int | None) -> None:
         for slots, addresses, variant in calls:
             for step, own in zip(recipe.steps[first:stop], numbers[first:stop], strict=True):
-                if isinstance(step, Launch):
-                    launch(step, own, addresses, variant)
-                else:
+                if isinstance(step, LibraryCall):
                     args = bound(step, own).args
                     step.function(*(_tensor(arg, slots) if type(arg) is Buffer else arg for arg in args))
+                elif step.least_run <= longest_run:
+                    launch(step, own, addresses, variant)
 
     early = recipe.writes_from
     if flag is None:
@@ -90,6 +100,11 @@ def _start(
         if isinstance(step, Launch) and variant not in step.runners:  # before any has written
             _runner(step, variant)
     take_steps(early, None)
+
+
+def _allocate(workspace: int, device: torch.device) -> torch.Tensor:
+    """The allocator hands a freed workspace only to later work on this stream, so nothing need keep it."""
+    return torch.empty(workspace, dtype=torch.uint8, device=device)
 
 
 def numbers_of(step: Launch | LibraryCall) -> tuple[int, ...]:
@@ -210,6 +225,7 @@ def options(step: Launch) -> dict[str, Any]:
     return {
         "num_warps": step.warps,
         "enable_fp_fusion": False,
+        "disable_fma": True,  # Triton-Ascend's word for it
         "debug": step.asserts,
         "sanitize_overflow": False,
         # Given no limit, NVIDIA's assembler picks a low one of its own, and spills. Others ignore this.
@@ -225,7 +241,10 @@ def _compiled(step: Launch, device: int | None, aligned: bool) -> Runner:
     key = device, specialised, step.warps, step.registers, step.shared_bytes
     binary = _binaries.get(key)
     if binary is None:
-        binary = triton.compile(source(*specialised), options=options(step))
+        try:
+            binary = triton.compile(source(*specialised), options=options(step))
+        except OSError as error:  # as where its cache cannot be written
+            raise Unavailable(f"Triton cannot compile here: {error}") from error
         if step.shared_bytes:
             reserve_shared(binary, step.shared_bytes)
         binary._init_handles()

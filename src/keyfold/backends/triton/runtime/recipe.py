@@ -81,6 +81,7 @@ class Launch:
     warps: int = 4
     shared_bytes: int = 0  # on-chip memory beyond what Triton allots
     registers: int = 0  # the most for a thread, if there is a limit
+    least_run: int = 0  # it has no work unless a run has this many entries
     runners: dict[Any, Callable[..., None]] = field(default_factory=dict)  # kept by `launch`
 
     def __str__(self) -> str:
@@ -103,6 +104,7 @@ class Recipe:
     most_programs: int  # kernels stride over their units of work, so any number of programs does them all
     steps: list[Launch | LibraryCall] = field(default_factory=list)
     workspace: int = 0  # in bytes; it arrives dirty
+    borrowed: int = 0  # the most bytes that a call of PyTorch allocates for itself
     checked_after: int = 0  # the number of steps after which the flag is final; 0 if nothing sets it
     writes_from: int | None = None  # the first step that writes to an array of the caller's
 
@@ -120,9 +122,11 @@ class Recipe:
         if check is not None and check.flag is not None:
             self.checked_after = len(self.steps)
 
-    def call(self, function: Callable[..., Any], *args: Any) -> None:
+    def call(self, function: Callable[..., Any], *args: Any, borrows: int = 0) -> None:
         self.steps.append(LibraryCall(function, args))
+        self.borrowed = greatest(self.borrowed, borrows)
 
     def await_check(self) -> None:
         """The steps from here on write to the caller's array, so they must not start before the verdict."""
-        self.writes_from = len(self.steps)
+        if self.writes_from is None:
+            self.writes_from = len(self.steps)

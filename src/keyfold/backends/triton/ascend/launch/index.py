@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 import triton.language as tl
 
 from keyfold.backends.triton.ascend.kernels.index import scan_keys
@@ -17,8 +18,8 @@ from keyfold.backends.triton.ascend.tuning import GRAIN
 from keyfold.backends.triton.kernels.index import Check, KeyStore
 from keyfold.backends.triton.kernels.sort import Runs, SortedKeys, check_order, find_offsets
 from keyfold.backends.triton.kernels.views import Extents, View
+from keyfold.backends.triton.launch import sort
 from keyfold.backends.triton.launch.index import UNCHECKED, alarm, check_for, indices_for, source_for
-from keyfold.backends.triton.launch.sort import sort_keys
 from keyfold.backends.triton.runtime.recipe import Buffer, Constant
 from keyfold.core.dtypes import FLOAT32, INT64, position_type
 from keyfold.core.spec import Spec
@@ -83,6 +84,23 @@ def record_sort(recipe: TiledRecipe, chip: Ascend, spec: Spec) -> tuple[SortedKe
         units = ceil_div(spec.entries, _SEARCHED)
         recipe.start(check_order, units, args, (), f"{_SEARCHED} entries", _SEARCHES.of(_SEARCHED), check)
     return found, order
+
+
+def sort_keys(
+    keys: torch.Tensor, in_order: torch.Tensor, order: torch.Tensor, fibers: int, most: int
+) -> None:
+    """Fibers of more than `most` keys are sorted in chunks, and those merged."""
+    if len(keys) <= most * fibers:
+        return sort.sort_keys(keys, in_order, order, fibers)
+    keys, in_order, order = (each.view(fibers, -1) for each in (keys, in_order, order))
+    chunks = [chunk.contiguous().sort(stable=True) for chunk in keys.split(most, 1)]
+    for number, (values, positions) in enumerate(chunks):
+        places = torch.arange(values.shape[1], device=keys.device).repeat(fibers, 1)
+        for other, (others, _) in enumerate(chunks):
+            if other != number:  # equal keys of an earlier chunk come first
+                places += torch.searchsorted(others, values, right=other < number)
+        in_order.scatter_(1, places, values)
+        order.scatter_(1, places, positions + number * most)
 
 
 def record_offsets(recipe: TiledRecipe, spec: Spec, keys: SortedKeys, offsets: Buffer) -> None:
