@@ -3,6 +3,7 @@ ASCEND_VENV := .venv-ascend
 ASCEND_PIP := $(ASCEND_VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 ASCEND_CHIPS := Ascend910B1 Ascend950PR_9599
 ASCEND_TESTS := -m pytest -q -p no:cacheprovider --confcutdir=tests/ascend tests/ascend
+NPU_REPORT := npu-report.txt
 
 .PHONY: test-ascend test-ascend-cases check-npu $(ASCEND_CHIPS:%=lower-for-%)
 
@@ -21,8 +22,11 @@ $(ASCEND_CHIPS:%=lower-for-%): lower-for-%:
 # On a real chip, in the caller's environment, which has CANN, torch-npu and triton-ascend.
 check-npu:
 	$(PYTHON) -m pip install --quiet -e '.[bench]' pytest
-	$(PYTHON) $(ASCEND_TESTS) --chip npu
-	$(PYTHON) -m keyfold bench --device npu $(ARGS)
+	$(PYTHON) tests/report.py $(NPU_REPORT) \
+	    '$(PYTHON) -m torch.utils.collect_env' \
+	    '$(PYTHON) -c "import torch; print(torch.npu.get_device_name())"' \
+	    '$(PYTHON) $(ASCEND_TESTS) --chip npu' \
+	    '$(PYTHON) -m keyfold bench --peers --device npu $(ARGS)'
 
 # triton-ascend goes second, so that its files win. The tests use its private interfaces, hence the exact release.
 $(ASCEND_VENV)/.installed: ascend.mk pyproject.toml
