@@ -1,11 +1,19 @@
+GPU_REPORT := gpu-report.txt
+GPU_PYTHON := PYTHONPATH="$$PWD/src" $(PYTHON)
+ON_TRITON := --ignore=tests/distributed_arrays -k "triton or ptx or cuda"
+
+.PHONY: test-gpu test-ptx
+
 # On a machine with a GPU, in the caller's environment: nothing is installed.
-GPU_PYTHON := PYTHONPATH=$(CURDIR)/src $(PYTHON)
-
-.PHONY: test-gpu
-
 # Without a device the tests would fall back on the interpreter and pass, so that is refused first.
 # Most of the time goes into compiling kernels, hence a process for each core.
 test-gpu:
-	$(GPU_PYTHON) -c "import torch, triton; print(torch.cuda.get_device_name(), torch.__version__, triton.__version__)"
-	$(GPU_PYTHON) -m pytest -q -n auto --maxprocesses=16 -k "triton or cuda" --ignore=tests/distributed_arrays $(ARGS)
-	$(GPU_PYTHON) -m keyfold bench --quick --device cuda
+	$(PYTHON) -c "import torch; torch.cuda.init()"
+	$(PYTHON) tests/report.py $(GPU_REPORT) \
+	    '$(PYTHON) -m torch.utils.collect_env' \
+	    '$(GPU_PYTHON) -m pytest -q -n auto --maxprocesses=16 $(ON_TRITON) $(ARGS)' \
+	    '$(GPU_PYTHON) -m keyfold bench --quick --peers --device cuda'
+
+# No GPU is needed: the code that is compiled for an H100 runs on the host.
+test-ptx: $(VENV)/.test-installed
+	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=0 $(BIN)/pytest -n 2 $(ON_TRITON) $(ARGS)

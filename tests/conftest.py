@@ -20,7 +20,8 @@ from keyfold.prepared.calls import forget
 if not support.accelerators():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-collect_ignore = ["ascend"]  # it needs an environment of its own
+# Ascend needs an environment of its own.
+collect_ignore = ["ascend"] if support.PTX in support.TRITON else ["ascend", "ptx"]
 
 hypothesis.settings.register_profile(
     "keyfold",
@@ -35,6 +36,11 @@ hypothesis.settings.load_profile("keyfold")
 
 def pytest_addoption(parser):
     parser.addoption("--all-cases", action="store_true", help="run every case, not a quick subset")
+
+
+def pytest_configure(config):
+    if support.PTX in support.TRITON:
+        config.pluginmanager.import_plugin("ptx.plugin")
 
 
 def pytest_generate_tests(metafunc):
@@ -52,7 +58,7 @@ def _strategies(kernels):
 
 
 def _enter(place):
-    with backends.force(place.kernels, place.strategy):
+    with backends.force(place.kernels if place.device == "cpu" else "cpu", place.strategy):
         yield place
 
 

@@ -1,11 +1,17 @@
 """The places where a test can run, and the data that tests draw."""
 
+import contextlib
 import math
+import multiprocessing
+import os
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from mmap import mmap
 
 import numpy as np
+import pytest
 import torch
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
@@ -14,7 +20,8 @@ import keyfold as kf
 import reference
 from comparison import BFLOAT16, host
 from keyfold.arrays import library
-from keyfold.backends import Inapplicable
+from keyfold.backends import Inapplicable, force
+from keyfold.core import settings
 
 REDUCTIONS = ("sum", "prod", "mean", "amin", "amax")
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
@@ -31,6 +38,7 @@ class Backend:
     kernels: str  # what `kf.explain` calls the back end
     device: str | None  # None for NumPy
     strategy: str | None = None
+    asserts: bool = False  # as a device does, where a call may not wait
     outcomes: Counter = field(default_factory=Counter, compare=False)
 
     def __str__(self):
@@ -93,7 +101,9 @@ class Backend:
 
     def _first_and_prepared(self, function, args, kwargs, in_place):
         """Small calls are made three times: as usual, recorded and replayed."""
-        if self.interpreted or any(math.prod(array.shape) > 2**16 for array in _arrays(args)):
+        if (self.interpreted and not self.asserts) or any(
+            math.prod(array.shape) > 2**16 for array in _arrays(args)
+        ):
             return function(*args, **kwargs)
         old, outcomes = in_place and library(args[0]).copy(args[0]), []
         for turn in range(3):
@@ -106,10 +116,46 @@ class Backend:
         assert outcomes[0] == outcomes[1] == outcomes[2], "a prepared call gives other bits"
         return result
 
+    def refuses(self, error, match, function, *args, **kwargs):
+        """Make a call that may not wait, on bad data. The host raises `error`; a device asserts."""
+        if self.asserts:
+            assert self.failure_on_device(function, args, kwargs), "no assertion failed"
+        else:
+            with pytest.raises(error, match=match):
+                self.run(function, *args, **kwargs)
+
+    def failure_on_device(self, function, args, kwargs):
+        """A failed assertion leaves a device unusable, so the call gets a process of its own."""
+        strategy = settings.current.get().strategy
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch", "triton", "numba", "keyfold"])
+        with ProcessPoolExecutor(1, context) as pool:
+            outcome = pool.submit(_fail_on_device, self, strategy, function, args, kwargs)
+            if torch.version.hip and isinstance(outcome.exception(), BrokenProcessPool):
+                return "ROCm ended the process"
+            return outcome.result()
+
     def owns(self, array):
         if self.device is None:
             return type(array) is np.ndarray
         return type(array) is torch.Tensor and array.device.type == self.device
+
+
+def _fail_on_device(place, strategy, function, args, kwargs):
+    with contextlib.ExitStack() as stack:
+        if place.device == "cpu":
+            from ptx.device import installed
+
+            stack.enter_context(installed())
+        stack.enter_context(force(place.kernels, strategy))
+        try:
+            place.run(function, *args, **kwargs)
+            torch.get_device_module(place.device).synchronize()
+        except RuntimeError as error:
+            if "assert" not in str(error).lower() and place.device != "npu":  # which has words of its own
+                raise
+            return str(error)
+    return None
 
 
 def _is_put(array):
@@ -141,9 +187,12 @@ def accelerators():
 
 NUMPY = Backend("numpy", "cpu", None)
 TORCH_CPU = Backend("cpu", "cpu", "cpu")
-# One process cannot both interpret and compile Triton, so the interpreter stands in for a missing device.
-TRITON = [Backend(f"triton-{name}", "triton", name) for name in accelerators()] or [
-    Backend("triton", "triton", "cpu")
+INTERPRETER = Backend("triton", "triton", "cpu")
+PTX = Backend("triton-ptx", "triton", "cpu", asserts=True)
+# One process cannot both interpret and compile Triton. So with no device, compiled code runs on `ptx.device`
+# if the interpreter is turned off.
+TRITON = [Backend(f"triton-{name}", "triton", name, asserts=True) for name in accelerators()] or [
+    PTX if os.environ.get("TRITON_INTERPRET") == "0" else INTERPRETER
 ]
 
 

@@ -61,10 +61,6 @@ VALUE_ERRORS = [
         "not sorted: sorted_index[2] = 1 follows a larger",
     ),
     (lambda x: kf.scatter_add_with_sorted_(x, 1, [[0, 2], [1, 2]]), "not sorted: sorted_index[1, 0] = 1"),
-    (
-        lambda x: kf.scatter_add_with_sorted_(x, 1, [2, -1, 1], invalid="skip"),
-        "not sorted: sorted_index[2] = 1",
-    ),
     (lambda x: kf.scatter_add_with_sorted_(x, [[1, 1]], [0, 1]), "value must have shape (2, 2), got (1, 2)"),
     (
         lambda x: kf.scatter_add_with_sorted_(x, x, [0, 1], [0]),
@@ -205,6 +201,11 @@ def test_errors_of_joint_tables(backend):
         kf.bincount((keys, keys[:1]), length=(2, 2))
     with pytest.raises(ValueError, match=r"65536 x 65537 has more than 2\*\*32 bins"):
         kf.bincount((keys, keys), length=(2**16, 2**16 + 1))
+
+
+def test_an_unsorted_index_is_found_among_dropped_entries(backend):
+    args = kf.scatter_add_with_sorted_, array([[1, 2], [3, 4], [5, 6]]), 1, [2, -1, 1]
+    backend.refuses(ValueError, r"not sorted: sorted_index\[2\] = 1", *args, invalid="skip")
 
 
 def test_assert_raises_on_the_host():

@@ -32,13 +32,15 @@ def chip(request):
 def npu(request, chip, monkeypatch):
     """A `support.Backend` whose calls run on the chip or its stand-in."""
     if request.config.getoption("--chip") == "npu":
-        yield support.Backend("npu", "triton", "npu")
+        yield support.Backend("npu", "triton", "npu", asserts=True)
         return
     import stand_in
 
     stand_in.install(monkeypatch)
     with backends.force("triton"), force_chip(chip):
-        yield support.Backend(chip.name, "triton", "cpu")
+        yield stand_in.StandIn(chip.name, "triton", "cpu", asserts=True)
+    failures, stand_in.failures[:] = stand_in.failures[:], []
+    assert not failures, "a real chip would now be lost to all later tests; see `Backend.refuses`"
 
 
 @pytest.fixture

@@ -8,16 +8,28 @@ import hosting
 from fences import Fenced
 from lowering import Lowering
 
+import support
+from keyfold.arrays import tensors
 from keyfold.backends.triton.runtime import launcher
 from keyfold.backends.triton.runtime.recipe import Buffer, Launch, Multiple, Slot
 from keyfold.prepared.calls import forget
 
 tally = Counter({"kernel variants lowered": 0, "run on the CPU": 0})
+failures = []  # of assertions that no test has asked for
 _kernels = {}
 
 
 class AssertionOnDevice(Exception):
     """A kernel's `device_assert` failed."""
+
+
+class StandIn(support.Backend):
+    def failure_on_device(self, function, args, kwargs):
+        try:
+            self.run(function, *args, **kwargs)
+        except AssertionOnDevice as failure:
+            return failures.pop() and str(failure)
+        return None
 
 
 class Variant:
@@ -84,6 +96,7 @@ def _launch(step, chip, addresses, spans):
         results.append({place: copy.read() for place, copy in copies.items()})
     if hosting.failed_assertions:
         hosting.failed_assertions.clear()
+        failures.append(variant.name)
         raise AssertionOnDevice(variant.name)
     assert results[0] == results[1], f"what {variant.name} writes depends on the order of its programs"
     for (address, length), content in results[0].items():
@@ -98,7 +111,7 @@ def summary():
 def install(monkeypatch):
     start = launcher._start
 
-    def lowered(recipe, chip, device, workspace, numbers, sets):
+    def lowered(recipe, chip, device, workspace, numbers, sets, *rest):
         lower(recipe, chip)
         spans = [0, 4, *(0 if array is None else _span(array) for array in sets[0])]
 
@@ -106,8 +119,11 @@ def install(monkeypatch):
             _launch(launcher.bound(step, own), chip, addresses, spans)
 
         monkeypatch.setattr(launcher, "launch", launch)
-        start(recipe, chip, device, workspace, numbers, sets)
+        start(recipe, chip, device, workspace, numbers, sets, *rest)
 
     forget()
+    may_wait = tensors.may_wait
+    monkeypatch.setattr(tensors, "may_wait", lambda array, how: how == "raise" and may_wait(array, how))
+    monkeypatch.setattr(tensors, "device_type", lambda array: "npu")
     monkeypatch.setattr(launcher, "_start", lowered)
     monkeypatch.setattr(launcher, "_runner", lambda *_: None)  # `lower` has compiled every step

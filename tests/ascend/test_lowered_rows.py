@@ -74,8 +74,7 @@ def test_a_sorted_index_with_dropped_entries(npu, rng):
     index[[0, 50, 51, 199]] = -1, 2**40, -(2**40), 11
     npu.check(kf.scatter_add_with_sorted_, old, value, index, invalid="skip")
     index[180] = 0
-    with pytest.raises(ValueError, match="not sorted"):
-        npu.run(kf.scatter_add_with_sorted_, old, value, index, invalid="skip")
+    npu.refuses(ValueError, "not sorted", kf.scatter_add_with_sorted_, old, value, index, invalid="skip")
 
 
 @pytest.mark.parametrize(

@@ -11,30 +11,19 @@ import pytest
 
 import keyfold as kf
 import reference
-from keyfold.arrays import tensors
 from keyfold.backends.triton.chip import force_chip
 from support import draw, draw_index
 
 
-@pytest.fixture
-def no_wait(monkeypatch):
-    monkeypatch.setattr(tensors, "may_wait", lambda array, invalid: False)
-
-
 @pytest.mark.parametrize("path", ["counts", "rows"])
-def test_assertions(npu, stand_in, no_wait, rng, path):
+def test_assertions(npu, rng, path):
     index = np.sort(draw_index(rng, 100, 11))
-    old, value = draw(rng, (11, 32)), draw(rng, (100, 32))
-
-    def call(run):
-        if path == "counts":
-            return run(kf.bincount, index, length=11, invalid="assert")
-        return run(kf.scatter_add_with_sorted_, old, value, index, invalid="assert")
-
-    call(npu.check)
+    call, options = (kf.scatter_add_with_sorted_, draw(rng, (11, 32)), draw(rng, (100, 32)), index), {}
+    if path == "counts":
+        call, options = (kf.bincount, index), {"length": 11}
+    npu.check(*call, **options, invalid="assert")
     index[-1] = 2**40
-    with pytest.raises(stand_in.AssertionOnDevice):
-        call(npu.run)
+    npu.refuses(IndexError, "out of range", *call, **options, invalid="assert")
 
 
 def test_the_bits_do_not_depend_on_the_cores(npu, stand_in, chip, rng):
