@@ -1,16 +1,19 @@
-"""PyTorch's own operators under `accelerate()`, and `keyfold run`."""
+"""PyTorch's own operators under `accelerate()`."""
 
-import subprocess
-import sys
+import re
 import threading
+import warnings
 
 import pytest
 import torch
 from calls import GRID, INDEX
+from torch.nn import functional
 from torch.testing import assert_close
 
 import keyfold as kf
 import support
+from keyfold.backends import Unavailable
+from keyfold.torch import aten, routing
 
 OPERATORS = (
     "bincount",
@@ -20,6 +23,8 @@ OPERATORS = (
     "index_reduce",
     "index_put",
     "nn.functional.embedding",
+    "put",
+    "_segment_reduce",
 )
 
 
@@ -42,6 +47,25 @@ def test_it_starts_at_once_and_ends_with_its_last_user():
         outer.close()
     assert stalling_sum() == plain
     assert (outer.taken, inner.taken) == ({"index_add": 2}, {"index_add": 1})
+
+
+def test_a_cell_that_is_run_twice_can_be_turned_off():
+    plain = stalling_sum()
+    for exact in (True, False):
+        use = kf.accelerate(exact=exact)
+    assert stalling_sum() == 4992
+    assert not kf.core.settings.all_exact
+    use.close()
+    assert stalling_sum() == plain
+
+
+def test_a_use_that_was_never_held_outlasts_later_ones():
+    kf.accelerate()
+    try:
+        kf.accelerate().close()
+        assert stalling_sum() == 4992
+    finally:
+        kf.torch.acceleration._set_uses()
 
 
 def test_it_reaches_other_threads_and_inference_mode():
@@ -71,8 +95,131 @@ def test_the_report():
         "keyfold took 1 calls and handed back 1",
         "  took 1 x scatter_add_",
         "  handed back 1 x _index_put_impl_: it does not accumulate",
-        "Operators for which torch.compile generates its own code are not routed, and not counted.",
     ]
+
+
+def gradient(function, *shape):
+    weight = torch.ones(shape, dtype=torch.bfloat16, requires_grad=True)
+    out = function(weight)
+    return torch.autograd.grad(out, weight, torch.ones_like(out))[0]
+
+
+def bags(mode, **options):
+    return lambda i, x: gradient(
+        lambda w: functional.embedding_bag(i[:, None], w, mode=mode, **options), 1, 2
+    )
+
+
+def sparse(index, ones, rank=1):
+    return torch.sparse_coo_tensor(index.expand(rank, -1), ones, (1,) * rank, check_invariants=True)
+
+
+DOORS = {
+    "sum of bags": bags("sum"),
+    "mean of bags": bags("mean"),
+    "max of bags": bags("max"),
+    "sparse gradient of bags": lambda i, x: bags("sum", sparse=True)(i, x).coalesce().values(),
+    "take": lambda i, x: gradient(lambda w: w.take(i), 1),
+    "segment_reduce": lambda i, x: torch.segment_reduce(x, "sum", lengths=torch.tensor([len(x)])),
+    "put_": lambda i, x: x.new_zeros(1).put_(i, x, accumulate=True),
+    "scatter_": lambda i, x: x.new_zeros(1).scatter_(0, i, x, reduce="add"),
+    "scatter_ of a number": lambda i, x: x.new_zeros(1).scatter_(0, i, 1, reduce="add"),
+    "coalesce": lambda i, x: sparse(i, x, 2).coalesce().values(),
+    "to_dense": lambda i, x: sparse(i, x, 2).to_dense(),
+    "step by a sparse gradient": lambda i, x: x.new_zeros(1).add_(sparse(i, -x), alpha=-1),
+}
+
+
+@pytest.mark.parametrize("name", DOORS)
+def test_no_sum_stalls(name):
+    with kf.accelerate():
+        total = DOORS[name](torch.zeros(5000, dtype=torch.int64), torch.ones(5000, dtype=torch.bfloat16))
+    assert set(total.flatten().tolist()) == {4992}
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_that_are_empty_padded_or_weighted(mode):
+    def pulled(**options):
+        weight = torch.arange(10.0).view(5, 2).sin().requires_grad_()
+        out = functional.embedding_bag(INDEX, weight, torch.tensor([0, 0, 1, 2, 6]), mode=mode, **options)
+        return torch.autograd.grad(out.square().sum(), weight)
+
+    cases = [{"padding_idx": 0}, {"include_last_offset": True}]
+    cases += [{"per_sample_weights": torch.arange(6.0)}] * (mode == "sum")
+    expected = [pulled(**options) for options in cases]
+    with kf.accelerate() as report:
+        assert_close([pulled(**options) for options in cases], expected)
+    assert report.taken["_embedding_bag_dense_backward"] == len(cases)
+
+
+def test_bags_are_scaled_by_each_words_own_frequency():
+    weight = torch.ones(5, 2, requires_grad=True)
+    with kf.accelerate():
+        functional.embedding_bag(INDEX[None], weight, mode="sum", scale_grad_by_freq=True).sum().backward()
+    assert weight.grad[:, 0].tolist() == [1, 0, 1, 1, 0]
+
+
+def test_the_report_names_what_stays_with_pytorch():
+    image = torch.ones(1, 1, 4, 4, requires_grad=True)
+    with kf.accelerate() as report:
+        functional.interpolate(image, scale_factor=2, mode="bilinear").sum().backward()
+        torch.eye(2).to_sparse() @ torch.ones(2, 2)
+    assert {"upsample_bilinear2d_backward", "mm"} <= {name for name, _ in report.handed_back}
+    assert image.grad.sum() == 64
+
+
+def test_each_listed_operator_exists():
+    for layout, overloads in aten.UNROUTED.items():
+        for overload in overloads:
+            assert torch.library.get_kernel(f"aten::{overload}", f"{layout}CPU")
+
+
+def raising(error):
+    def function(*arguments, **options):
+        raise error
+
+    return function
+
+
+@pytest.mark.parametrize("kind", [TypeError, ValueError, IndexError, RuntimeError])
+def test_a_bug_raises_and_nothing_is_written(monkeypatch, kind):
+    monkeypatch.setattr(kf, "index_add_", raising(kind("a bug")))
+    target = torch.zeros(5)
+    with kf.accelerate(), pytest.raises(kind, match="a bug"):
+        target.index_add_(0, INDEX, torch.ones(6))
+    assert not target.any()
+
+
+def test_without_triton_it_hands_back_and_says_so_once(monkeypatch):
+    monkeypatch.setattr(kf, "index_add", raising(Unavailable("no C compiler")))
+    monkeypatch.setattr(routing, "_told", set())
+    plain = stalling_sum()
+    with kf.accelerate() as report, warnings.catch_warnings(record=True, action="always") as told:
+        assert stalling_sum() == stalling_sum() == plain
+    assert ["no C compiler" in str(each.message) for each in told] == [True]
+    assert report.handed_back == {("index_add", "Triton cannot run: no C compiler"): 2}
+
+
+class Units(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), options=None):
+        return super().__torch_function__(function, types, arguments, options)
+
+
+LENIENT = {
+    "alpha cut to an integer": lambda: torch.zeros(5).long().index_add(0, INDEX, INDEX, alpha=2.5),
+    "alpha that wraps": lambda: torch.zeros(5).byte().index_add(0, INDEX, INDEX.byte(), alpha=-1),
+    "expanded target": lambda: torch.zeros(1).expand(5).index_put_((INDEX,), torch.ones(6), accumulate=True),
+    "subclass": lambda: torch.zeros(5).index_add(0, INDEX, torch.ones(6).as_subclass(Units)).tolist(),
+}
+
+
+@pytest.mark.parametrize("name", LENIENT)
+def test_what_only_pytorch_accepts_is_handed_back(name):
+    expected = LENIENT[name]()
+    with kf.accelerate() as report:
+        assert_close(LENIENT[name](), expected)
+    assert report.handed_back.total() == 1
 
 
 def test_after_a_graph_break():
@@ -105,6 +252,10 @@ REFUSED = {
     "negative count": lambda x: torch.bincount(-GOOD),
     "count of rank 2": lambda x: torch.bincount(GRID),
     "count of bool": lambda x: torch.bincount(GOOD > 0),
+    "flat position out of range": lambda x: x.put_(BAD, ONES, accumulate=True),
+    "unknown reduction of scatter": lambda x: x.scatter_(0, GOOD, ONES, reduce="mean"),
+    "lengths that fall short": lambda x: torch.segment_reduce(x, "sum", lengths=GOOD[:2]),
+    "negative length": lambda x: torch.segment_reduce(x, "sum", lengths=torch.tensor([4, -1])),
     "out of another type": lambda x: torch.index_add(x, 0, GOOD, ONES, out=torch.empty(3, dtype=torch.int64)),
 }
 
@@ -129,6 +280,10 @@ TAKEN = {
     "columns": lambda x: torch.func.grad(lambda x: x[:, INDEX % 2].square().sum())(x),
     "beside its source": lambda x: x[:2].index_add_(0, torch.tensor([1, 1]), x[2:4]),
     "tangent": lambda x: torch.func.jvp(lambda x: x.clone().index_add_(0, INDEX[:5], x), (x,), (x,))[1],
+    "put into a view": lambda x: x.T.put_(-INDEX, torch.arange(6.0), accumulate=True),
+    "offsets in a batch": lambda x: torch.segment_reduce(x.T, "max", offsets=GRID[[1, 0, 3]].T, axis=1),
+    "scatter a product": lambda x: x.scatter(0, GRID, 2, reduce="multiply"),
+    "take": lambda x: torch.func.grad(lambda x: x.take(-GRID).square().sum())(x),
     "integer weights": lambda x: torch.bincount(INDEX, INDEX.int(), 7),
 }
 
@@ -181,37 +336,4 @@ def test_pytorchs_own_samples(op_db, name, device, dtype):
         with kf.accelerate() as report:
             assert_close([outcome(op, sample) for sample in samples], expected, equal_nan=True)
         assert report.taken
-        assert [why for _, why in report.handed_back if "accumulate" not in why and "empty" not in why] == []
-
-
-SCRIPT = """
-import multiprocessing, sys
-import torch, torch_scatter
-import neighbour
-
-def work():
-    ones = torch.ones(5000, 2, dtype=torch.bfloat16)
-    total = ones[:1].index_add(0, torch.zeros(5000, dtype=torch.int32), ones)
-    print(total[0, 0].item(), torch_scatter.__name__, flush=True)
-
-if __name__ == "__main__":
-    print(sys.argv[1:], neighbour.WORD, flush=True)
-    work()
-    worker = multiprocessing.get_context("spawn").Process(target=work)
-    worker.start()
-    worker.join()
-    sys.exit(3)
-"""
-
-
-def test_keyfold_run(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    (tmp_path / "neighbour.py").write_text("WORD = 'found'")
-    command = [sys.executable, "-m", "keyfold", "run", tmp_path / "train.py", "--help", "a b"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.stdout.splitlines() == [
-        "['--help', 'a b'] found",
-        *["4992.0 keyfold.compat.torch_scatter"] * 2,
-    ]
-    assert "took 1 x index_add" in done.stderr
-    assert done.returncode == 3
+        assert [why for _, why in report.handed_back if not re.search("accumulate|empty|initial", why)] == []

@@ -382,3 +382,9 @@ torch.testing.assert_close(with_it, results())
 
 def test_pyg_gives_the_same_results_with_it_installed():
     subprocess.run([sys.executable, "-c", PYG], check=True)
+
+
+def test_it_reaches_a_pyg_that_was_imported_first():
+    imports = "import keyfold.compat\n"
+    program = PYG.replace(imports, f"import torch_geometric\n{imports}", 1)
+    subprocess.run([sys.executable, "-c", program], check=True)

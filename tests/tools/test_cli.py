@@ -45,9 +45,24 @@ def test_the_command_imports_no_optional_package():
     assert not {"torch", "rich", "dask", "matplotlib", "ml_dtypes"} & set(loaded.split())
 
 
-def test_run_hands_every_argument_to_the_script(monkeypatch):
+@pytest.mark.parametrize(
+    "words",
+    [["train.py", "--help", "-m", "1"], ["-m", "a.b", "--exact"], ["--exact", "train.py", "--", "-x"]],
+)
+def test_run_hands_every_argument_to_the_program(monkeypatch, tmp_path, words):
     calls = []
-    monkeypatch.setattr("keyfold.cli.run.run_script", lambda *args: calls.append(args))
-    assert main(["run", "train.py", "--help", "-x", "1"]) == 0
-    assert main(["run", "--exact", "train.py", "--exact"]) == 0
-    assert calls == [("train.py", ["--help", "-x", "1"], False), ("train.py", ["--exact"], True)]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").touch()
+    monkeypatch.setattr("os.execve", lambda *args: calls.append(args))
+    monkeypatch.setattr(sys, "argv", ["keyfold/__main__.py", "run", *words])
+    monkeypatch.setattr(sys, "orig_argv", ["python", "-X", "dev", "-um", "keyfold", "run", *words])
+    main(["run", *words])
+    ((_, command, environment),) = calls
+    exact = words[0] == "--exact"
+    assert command == [sys.executable, "-X", "dev", "-u", *words[exact:]]
+    assert environment["KEYFOLD_RUN"].endswith("exact") is exact
+
+
+def test_run_names_a_missing_script():
+    with pytest.raises(SystemExit, match="there is no script 'absent'"):
+        main(["run", "absent"])

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from keyfold.bench import command as bench
-from keyfold.cli import demo, explain
+from keyfold.cli import demo, explain, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,17 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     explain.add_arguments(command)
     command.set_defaults(action=explain.run)
 
-    command = commands.add_parser("run", help="run a Python script with PyTorch's scatters routed to keyfold")
-    command.add_argument("--exact", action="store_true", help="round every sum and mean correctly")
-    command.add_argument("script", metavar="SCRIPT")
-    command.add_argument("args", nargs=argparse.REMAINDER, metavar="ARGS")
-    command.set_defaults(action=_run_script)
+    command = commands.add_parser(
+        "run", help="run a Python program with PyTorch's scatters routed to keyfold"
+    )
+    run.add_arguments(command)
+    command.set_defaults(action=run.run)
 
     args = parser.parse_args(argv)
     return args.action(args) or 0
-
-
-def _run_script(args: argparse.Namespace) -> None:
-    from keyfold.cli.run import run_script
-
-    run_script(args.script, args.args, args.exact)

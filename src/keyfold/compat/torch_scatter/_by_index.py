@@ -8,6 +8,7 @@ from torch import Tensor
 
 import keyfold as kf
 from keyfold.arrays import tensors
+from keyfold.arrays.layout import replace_axis
 from keyfold.compat.torch_scatter import _shared
 from keyfold.compat.torch_scatter._shared import check_out, expand, fresh, read_src
 from keyfold.core.problem import Index, keys_of
@@ -16,7 +17,6 @@ from keyfold.ops.arguments import (
     read_dim,
     read_index,
     read_length,
-    replace_axis,
     with_default_size,
 )
 from keyfold.torch import steps

@@ -7,9 +7,10 @@ from torch import Tensor
 
 import keyfold as kf
 from keyfold.arrays import Shape, tensors
+from keyfold.arrays.layout import replace_axis
 from keyfold.core.problem import Index
 from keyfold.core.reductions import REDUCTIONS
-from keyfold.ops.arguments import check_choice, check_defined, read_source, replace_axis
+from keyfold.ops.arguments import check_choice, check_defined, read_source
 from keyfold.torch import steps
 
 SEGMENT_REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "amin", "max": "amax"}

@@ -1,0 +1,195 @@
+"""All that keyfold assumes of PyG's insides: where it gathers rows, reduces them, and takes a softmax.
+
+TorchScript compiles none of the methods that are replaced here, and is shown the original softmax.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import keyfold as kf
+from keyfold.arrays import tensors
+from keyfold.backends import Unavailable
+from keyfold.core import settings
+from keyfold.prepared.calls import under_dynamo
+from keyfold.torch import report
+from keyfold.torch.groupings import grouped
+from keyfold.torch.pyg import reading
+from keyfold.torch.pyg.message import Message, is_plain
+
+LEAST_EDGES = 1024  # with 64 columns, fusing costs 5% at 500 edges and gains 10% at 2000
+
+_REDUCTIONS = {
+    "SumAggregation": "sum",
+    "MeanAggregation": "mean",
+    "MinAggregation": "amin",
+    "MaxAggregation": "amax",
+}
+_SIGNATURES = {
+    "nn.MessagePassing._index_select_safe": "self src index",
+    "nn.MessagePassing.aggregate": "self inputs index ptr dim_size",
+    "nn.aggr.Aggregation.__call__": "self x index ptr dim_size dim kwargs",
+    "utils.softmax": "src index ptr num_nodes dim",
+    **{f"nn.aggr.{name}.forward": "self x index ptr dim_size dim" for name in _REDUCTIONS},
+}
+_LAYER_HOOKS = tuple(
+    f"_{step}_forward{when}_hooks" for step in ("message", "aggregate") for when in ("_pre", "")
+)
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_COLLECTORS = frozenset(("_index_select", "_lift", "_collect", "collect"))
+
+
+def apply(undo: ExitStack) -> None:
+    pyg = sys.modules["torch_geometric"]
+    nn = sys.modules["torch_geometric.nn"]
+    found = {"nn": nn, "utils": pyg.utils}
+    if any(_parameters(found, path) != names for path, names in _SIGNATURES.items()):
+        report.handed_back("PyG's messages", f"keyfold does not know the insides of PyG {pyg.__version__}")
+        return
+    layer, kinds = nn.MessagePassing, {getattr(nn.aggr, name): how for name, how in _REDUCTIONS.items()}
+    undo.callback(setattr, layer, "_index_select_safe", layer._index_select_safe)
+    layer._index_select_safe = _gathering(layer, kinds)
+    for kind, how in kinds.items():
+        kind.__call__ = _reducing(kind.__call__, how)
+        undo.callback(delattr, kind, "__call__")
+    softmax = pyg.utils.softmax
+    ours = _normalizing(softmax)
+    _rebind(softmax, ours)
+    undo.callback(_rebind, ours, softmax)
+
+
+def _parameters(modules: dict[str, Any], path: str) -> str | None:
+    first, *rest = path.split(".")
+    function = functools.reduce(lambda owner, name: getattr(owner, name, None), rest, modules[first])
+    return " ".join(inspect.signature(function).parameters) if callable(function) else None
+
+
+def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
+    """Each module that uses the softmax has imported it by name."""
+    for module in list(sys.modules.values()):
+        if type(module) is type(sys) and vars(module).get("softmax") is old:
+            vars(module)["softmax"] = new
+
+
+def _may_take(src: Any, index: Any) -> bool:
+    if under_dynamo() or not isinstance(index, Tensor) or torch.jit.is_tracing():
+        return False
+    # Exact sums must not depend on the size of a batch, which a change of method would make them do.
+    entries = index.numel()
+    is_large = type(entries) is int and entries >= (1 if settings.all_exact else LEAST_EDGES)
+    return is_large and is_plain(src) and src.numel() > 0
+
+
+def _groups(src: Any, index: Any, dim: int, size: int | None) -> kf.Groups | None:
+    """The `Groups` of an index, or None if the call is to stay PyG's."""
+    if not (index.ndim == 1 and index.dtype in (torch.int64, torch.int32) and index.device == src.device):
+        return None
+    if type(size) is not int or not -src.ndim <= dim < src.ndim:
+        return None
+    if type(index) is not Tensor:
+        if not type(index).__module__.startswith("torch_geometric."):
+            return None
+        index = tensors.plain(index, "index")
+    try:
+        return grouped(index, size)
+    except IndexError:  # for PyG to word
+        return None
+    except Unavailable:  # which the routed operators report
+        return None
+
+
+def _gathering(base: Any, kinds: dict[type, str]) -> Callable[..., Any]:
+    original = base._index_select_safe
+
+    def is_unobserved(layer: Any) -> bool:
+        """Whether the messages would go straight from `message` to a reduction that can take them."""
+        reduction, own, modules = layer.aggr_module, vars(layer), vars(torch.nn.modules.module)
+        return (
+            type(reduction) in kinds
+            and type(layer).aggregate is base.aggregate
+            and not (
+                "aggregate" in own or "message" in own or "update" in own or "forward" in vars(reduction)
+            )
+            and not own.get("_explain", True)
+            and not any(own.get(name, True) for name in _LAYER_HOOKS)
+            and not any(getattr(reduction, name) or modules[f"_global{name}"] for name in _MODULE_HOOKS)
+        )
+
+    def _index_select_safe(layer: Any, src: Any, index: Any) -> Any:
+        if not _may_take(src, index):
+            return original(layer, src, index)
+        dim = layer.node_dim
+        gather = _groups(src, index, dim, src.size(dim))
+        if gather is None:
+            return original(layer, src, index)
+        dim %= src.ndim
+        if dim < src.ndim - 1 and _is_propagating(sys._getframe(1), base) and is_unobserved(layer):
+            text = _read(type(layer).message, type(layer).update)
+            if text.defers:
+                return Message.of(src, gather, dim, index.shape[0], text.may_write)
+        report.took("PyG's gather")
+        return kf.take(src, gather, dim=dim)
+
+    return _index_select_safe
+
+
+def _is_propagating(frame: FrameType | None, base: Any) -> bool:
+    """Whether the rows are for PyG's own `propagate`, as written or as generated for a class of layers."""
+    while frame and frame.f_code.co_name in _COLLECTORS:
+        if not _is_pygs(frame, base):
+            return False
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "propagate" and _is_pygs(frame, base)
+
+
+def _is_pygs(frame: FrameType, base: Any) -> bool:
+    names = frame.f_globals
+    return names.get("__name__") == base.__module__ or "CollectArgs" in names
+
+
+@functools.lru_cache(maxsize=1024)
+def _read(message: Any, update: Any) -> reading.Reading:
+    if type(message) is type(update) is FunctionType and not reading.gathered_names(inspect.unwrap(update)):
+        return reading.read(message)
+    return reading.Reading(False)
+
+
+def _reducing(original: Callable[..., Any], how: str) -> Callable[..., Any]:
+    def __call__(
+        self: Any,
+        x: Any,
+        index: Any = None,
+        ptr: Any = None,
+        dim_size: Any = None,
+        dim: int = -2,
+        **rest: Any,
+    ) -> Any:
+        if type(x) is Message:
+            if x.is_pending(dim) and (groups := _groups(x, index, dim, dim_size)) is not None:
+                report.took("PyG's messages, fused")
+                return x.reduced(groups, how)
+            x = x.build()
+        return original(self, x, index=index, ptr=ptr, dim_size=dim_size, dim=dim, **rest)
+
+    return __call__
+
+
+def _normalizing(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def softmax(src: Any, index: Any = None, ptr: Any = None, num_nodes: Any = None, dim: int = 0) -> Any:
+        if _may_take(src, index) and report.is_on and ptr is None:
+            groups = _groups(src, index, dim, num_nodes)
+            if groups is not None and index.shape[0] == src.shape[dim]:
+                report.took("PyG's softmax")
+                return kf.softmax(src, groups, dim=dim)
+        return original(src, index, ptr, num_nodes, dim)
+
+    softmax.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+    return softmax

@@ -1,0 +1,93 @@
+"""`keyfold run`, and the processes that its program starts."""
+
+import os
+import subprocess
+import sys
+
+from calls import exhaustive
+
+WORK = """
+import os, sys
+os.environ["OMP_NUM_THREADS"] = "1"
+import torch_scatter, torch
+
+def work():
+    ones = torch.ones(1000, 2, dtype=torch.bfloat16)
+    total = ones.new_zeros(1, 2).index_add(0, torch.zeros(1000, dtype=torch.int32), ones)[0, 0]
+    exact = torch.zeros(1).index_add(0, torch.zeros(3, dtype=torch.int32), torch.tensor([1e30, 1, -1e30]))
+    sys.stdout.write(f"{total} {exact.item()} {torch.get_num_threads()} {torch_scatter.__name__}\\n")
+    sys.stdout.flush()
+    return total.float()
+"""
+FAMILY = """
+import multiprocessing, subprocess, sys
+from work import os, work
+
+if __name__ == "__main__":
+    print(sys.argv[1:], flush=True)
+    work()
+    worker = multiprocessing.get_context("spawn").Process(target=work)
+    worker.start()
+    worker.join()
+    own = {"PYTHONPATH": os.environ["PYTHONPATH"].partition(os.pathsep)[2], "OMP_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, "-c", "import keyfold.torch, work; work.work()"], env=own, check=True)
+    sys.exit(3)
+"""
+RANK = """
+from work import torch, work
+torch.distributed.init_process_group("gloo")
+total = work()
+torch.distributed.all_reduce(total)
+assert total == 2000
+torch.distributed.destroy_process_group()
+"""
+COVERED = "1000.0 {} 1 keyfold.compat.torch_scatter"
+
+
+def run(folder, files, *words, **variables):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    command = [sys.executable, "-m", "keyfold", "run", *words]
+    environment = {**os.environ, **variables}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
+
+
+def test_exact_sums_in_a_script_and_its_children(tmp_path):
+    done = run(tmp_path, {"work.py": WORK, "train.py": FAMILY}, "--exact", "train.py", "--help", "a b")
+    assert done.stdout.splitlines() == ["['--help', 'a b']", *[COVERED.format(1.0)] * 3], done.stderr
+    assert done.stderr.count("took 2 x index_add") == 3
+    assert done.returncode == 3
+
+
+def test_two_ranks_of_torchrun(tmp_path):
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    words = ["-m", "torch.distributed.run", *loopback, "--nproc-per-node=2", "rank.py"]
+    done = run(tmp_path, {"work.py": WORK, "rank.py": RANK}, *words, GLOO_SOCKET_IFNAME="lo")
+    assert done.stdout.splitlines() == [COVERED.format(0.0)] * 2, done.stderr
+    assert done.stderr.count("In process") == 2
+    assert done.returncode == 0
+
+
+def test_a_process_without_pytorch_is_left_alone(tmp_path):
+    program = """
+import subprocess, sys, sitecustomize
+print(sitecustomize.WORD, {"keyfold", "torch", "numpy"} & set(sys.modules))
+subprocess.run([sys.executable, "-Ic", "pass"])
+subprocess.run([sys.executable, "-c", "pass", "-I"])
+"""
+    path = os.pathsep.join([str(tmp_path / "site"), *sys.path])
+    files = {"site/sitecustomize.py": "WORD = 'theirs'", "plain.py": program}
+    done = run(tmp_path, files, "plain.py", PYTHONPATH=path)
+    assert done.stdout == "theirs set()\n"
+    assert done.stderr == "keyfold run: a Python that is started with -E, -I or -S runs without keyfold\n"
+
+
+@exhaustive
+def test_pyg_as_the_first_import(tmp_path):
+    program = """
+from torch_geometric.nn import GCNConv
+import torch
+GCNConv(4, 4)(torch.ones(9, 4), torch.randint(9, (2, 5000)))
+"""
+    assert "took 1 x PyG's messages, fused" in run(tmp_path, {"layer.py": program}, "layer.py").stderr
