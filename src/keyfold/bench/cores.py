@@ -1,6 +1,7 @@
 """Scaling to more cores than the machine has, by a model: an upper bound, since nothing contends."""
 
 import ctypes
+import heapq
 import statistics
 import time
 from typing import Any
@@ -27,11 +28,17 @@ class Model:
         self.team = ctypes.cast(self._function, ctypes.c_void_p).value, 0
 
     def _run(self, work: int, job: int, threads: int, _: int) -> int:
-        start = time.perf_counter()
-        _Work(work)(job)
-        tasks = ctypes.c_int64.from_address(job + 8 * offset_of(Status, "tasks")).value
-        turns = -(-tasks // threads)  # of the busiest thread
-        self.saved += (time.perf_counter() - start) * (1 - turns / tasks)
+        def field(name: str) -> ctypes.c_int64:
+            return ctypes.c_int64.from_address(job + 8 * offset_of(Status, name))
+
+        run, claimed, tasks, workers = _Work(work), *map(field, ("claimed", "tasks", "workers"))
+        busy, start = [0.0] * threads, time.perf_counter()
+        for task in range(tasks.value):
+            claimed.value, tasks.value, workers.value = task, task + 1, 0
+            before = time.perf_counter()
+            run(job)
+            heapq.heapreplace(busy, busy[0] + time.perf_counter() - before)  # the first thread to be free
+        self.saved += time.perf_counter() - start - max(busy)
         return 0
 
 
@@ -39,7 +46,7 @@ _model = Model()  # prepared calls keep its address
 
 
 def modelled(workload: Any, setup: Setup) -> Result:
-    """The plan for one thread, beside the plan for many with each launch's time divided among them."""
+    """The plan for one thread, beside the plan for many with each launch's tasks dealt out among them."""
     call = bound_keyfold(workload, setup, "numpy")
 
     def seconds() -> float:

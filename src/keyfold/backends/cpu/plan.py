@@ -61,7 +61,7 @@ def plan(spec: Spec) -> Plan:
     if spec.kind == "spread":
         return _plan_spread(spec, threads)
     if spec.kind == "group":
-        threads = sort_threads(spec.entries, spec.size, threads)
+        threads, _ = plan_sort(spec.entries, spec.size, threads)
         schedule = Schedule(threads, threads)
         return Plan(spec, "sort", Order(), schedule, ("a stable counting sort, one slice to a thread",))
     row_bytes = 2 * spec.batch * spec.width * spec.src.dtype.itemsize + 16 if spec.src else 8 * spec.batch
@@ -91,11 +91,16 @@ def slices_for(terms: int, threads: int) -> int:
     return 1 if threads == 1 else greatest(threads, least(8 * threads, terms // tuning.TASK_TERMS))
 
 
-def sort_threads(entries: int, keys: int, threads: int) -> int:
-    # Every slice's counts are summed by one thread, so they must be few beside the entries.
-    threads = least(threads_for(entries * 24, threads), greatest(entries // greatest(keys, 1), 1))
-    # Threads that place entries in the same cache lines slow each other, until those no longer stay cached.
-    return 1 if entries < 1 << 19 and entries < 64 * keys * threads else threads
+def plan_sort(entries: int, keys: int, threads: int) -> tuple[int, int]:
+    """The threads, and about how many buckets the entries go through first, if any."""
+    threads = threads_for(entries * 24, threads)
+    # Threads that place entries in the same cache lines slow each other.
+    shares_lines = entries < 64 * keys * threads
+    if shares_lines and entries < tuning.SHARED_SORT_FROM:
+        return 1, 0
+    if shares_lines and (4 * keys > tuning.NEAR_CACHE_BYTES or threads >= tuning.BUCKET_THREADS):
+        return threads, greatest(tuning.BUCKETS, 4 * threads)
+    return threads, 0
 
 
 def is_sparse(spec: Spec) -> bool:
@@ -114,7 +119,7 @@ def _wants_transposing(spec: Spec) -> bool:
         return spec.width == 1 and spec.batch > 1
     if spec.batch != 1 or not spec.is_elementwise or spec.width > tuning.FEW_COLUMNS:
         return False
-    return spec.entries >= tuning.TERMS_PER_SLOT * spec.size  # threads would write few outputs side by side
+    return not is_sparse(spec)
 
 
 def with_operands(spec: Spec, change: Callable[[Operand], Operand], *names: str) -> Spec:
@@ -301,6 +306,8 @@ def _table_slices(spec: Spec, tile: int, independent: int, threads: int | None) 
         wanted = most if cheap >= 4 * most else most // 4
     else:
         wanted = slices_for(spec.entries * tile, threads) if cheap >= 4 * most else threads
+        if not spec.exact:  # a table a thread beats sharing one, until each has fewer terms than slots
+            cheap = greatest(cheap, spec.entries // spec.size)
     return power_below(least(worthwhile, cheap, wanted // independent))
 
 

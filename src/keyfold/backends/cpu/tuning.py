@@ -17,7 +17,7 @@ FAR_CACHE_BYTES = 16 << 20
 # Rows are asked for this far ahead: what memory delivers to a core in the time of a few misses.
 LOOKAHEAD_BYTES = 12 << 10
 # The rows of so small a source are in some cache, and asking for them costs more than waiting.
-UNASKED_BYTES = 4 << 20
+UNASKED_BYTES = 512 << 10
 # From this many entries on, a pass to find a histogram's length costs more than a sample and spare bins.
 GUESS_FROM, SAMPLE = 1 << 17, 1024
 # With this many terms a slot, clearing and merging one more table is a small part of filling it.
@@ -36,3 +36,8 @@ FEW_COLUMNS = 6
 READS_PER_ROW = 8
 # A run is cut into pieces of at least this length, and all runs into at most about this many.
 PIECE_LENGTH, MAX_PIECES = 1024, 512
+# Under this many entries the sorted order stays in a core's cache, and a second thread takes lines from it.
+SHARED_SORT_FROM = 1 << 19
+# Sorting through buckets moves each entry twice, which this many threads make up for. The places that are
+# being written in so many buckets stay in the first cache.
+BUCKET_THREADS, BUCKETS = 4, 128

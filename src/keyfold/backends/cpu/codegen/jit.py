@@ -55,6 +55,12 @@ def shared(helper: Function) -> Function:
     return _inline(helper, lambda kind: RecordType(kind.record) if isinstance(kind, RecordType) else kind)
 
 
+def rolled(kernel: Function) -> Function:
+    """Leaves a kernel's loops as they are written: where they are short, a loop for the rest is a cost."""
+    kernel.unrolls = False  # type: ignore[attr-defined]
+    return kernel
+
+
 def _inline(helper: Function, parameter_for: Callable[[Any], Any]) -> Function:
     def signature_for(*given: Any) -> Any:
         parameters = tuple(map(parameter_for, given))
@@ -97,6 +103,7 @@ def _machine_code(kernel: Callable[..., int], variant: Any, name: str) -> bytes:
             gc.enable()
     machine = _emitter()
     options = binding.create_pipeline_tuning_options(speed_level=3)
+    options.loop_unrolling = getattr(kernel, "unrolls", True)
     passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     return machine.emit_object(module)

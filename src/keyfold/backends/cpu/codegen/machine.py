@@ -8,6 +8,7 @@ from numba.core.registry import cpu_target
 TRIPLE, PROCESSOR, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 _FEATURES = FEATURES.split(",")
 
+LINE = 64  # bytes of a cache line
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine() in ("aarch64", "arm64")
 MASKS_EVERY_TYPE = "+avx512bw" in _FEATURES

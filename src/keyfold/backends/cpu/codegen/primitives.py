@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from keyfold.backends.cpu.codegen.convert import convert
 from keyfold.backends.cpu.codegen.jit import primitive
-from keyfold.backends.cpu.codegen.machine import IS_X86
+from keyfold.backends.cpu.codegen.machine import IS_X86, LINE
 from keyfold.backends.cpu.codegen.memory import Span, byte_pointer, load, store
 from keyfold.backends.cpu.codegen.records import WORD, RecordType, words
 from keyfold.backends.cpu.codegen.vector import Vector, call_llvm
@@ -38,6 +38,11 @@ def pick(builder: Any, given: Any, condition: Any, chosen: Any, otherwise: Any) 
     return choice
 
 
+@primitive(types.int64)
+def bit_count(builder: Any, given: Any, value: Any) -> Any:
+    return builder.ctpop(value)
+
+
 @primitive(types.boolean)
 def rarely(builder: Any, given: Any, condition: Any) -> Any:
     return call_llvm(builder, "expect.i1", condition.type, condition, condition.type(0))
@@ -63,6 +68,16 @@ def prefetch(builder: Any, given: Any, address: Any) -> None:
     call_llvm(
         builder, "prefetch.p0", ir.VoidType(), byte_pointer(builder, address, WORD(0)), *map(_INT, (0, 3, 1))
     )
+
+
+def line_prefetcher(name: str) -> Callable[..., Any]:
+    """A primitive `(record, address)` that asks for `record.variant.<name>` bytes, with no loop."""
+
+    def ask(builder: Any, given: Any, record: Any, address: Any) -> None:
+        for offset in range(0, getattr(given[0].variant, name), LINE):
+            prefetch(builder, (), builder.add(address, WORD(offset)))
+
+    return primitive(types.none)(ask)
 
 
 @primitive(types.int64)

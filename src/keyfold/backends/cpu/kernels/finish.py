@@ -1,12 +1,12 @@
 """Merges tables of states, in order, and writes the results."""
 
 from keyfold.backends.cpu.codegen.jit import inline
-from keyfold.backends.cpu.codegen.primitives import call, prefetch, words_at
-from keyfold.backends.cpu.kernels.index import LINE
+from keyfold.backends.cpu.codegen.primitives import call, line_prefetcher, prefetch, words_at
 from keyfold.backends.cpu.kernels.jobs import Cursor, Job
 from keyfold.backends.cpu.kernels.states import load_state, merge, write, write_at
 from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
 
+_prefetch_base = line_prefetcher("out_bytes")
 ROWS_AHEAD = 16
 SLOTS_PER_TASK = 1 << 13  # of `finish_slices`: enough to stream, and few enough to share out
 
@@ -14,8 +14,7 @@ SLOTS_PER_TASK = 1 << 13  # of `finish_slices`: enough to stream, and few enough
 @inline
 def prefetch_output(job: Job, batch: int, key: int, column: int) -> None:
     address = job.base.address + batch * job.base.batch + key * job.base.entry + column * job.base.column
-    for offset in range(0, job.variant.out_bytes, LINE):
-        prefetch(address + offset)
+    _prefetch_base(job, address)
     if job.variant.out_bytes:
         prefetch(address + job.variant.out_bytes - 1)
 

@@ -1,6 +1,7 @@
 """Turns indices of any type and stride into blocks of checked int64 keys."""
 
-from keyfold.backends.cpu.codegen.jit import shared
+from keyfold.backends.cpu.codegen.jit import inline, shared
+from keyfold.backends.cpu.codegen.machine import LINE
 from keyfold.backends.cpu.codegen.primitives import (
     call,
     clamp,
@@ -14,7 +15,6 @@ from keyfold.backends.cpu.codegen.primitives import (
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, DROPPED, Cursor, Job, Reader
 from keyfold.backends.cpu.kernels.tasks import new_block, new_cursor, note_highest, place_cursor
 
-LINE = 64
 _TOO_HIGH = 1 << 60  # for any result
 
 _value = integer_reader("values")
@@ -38,7 +38,7 @@ def prefetch_bytes(address: int, start: int, stop: int, itemsize: int) -> None:
 
 
 def read_index(reader: Reader, cursor: Cursor, into: int) -> int:
-    """Write the keys of a block, row by row. Returns the highest, or BAD if any is bad."""
+    """Write the keys of a block, row by row. Returns BAD if any is bad, or else the highest if it looked."""
     reading = reader.variant
     values = reader.values
     start = values.address + cursor.batch * values.batch + cursor.first * values.entry
@@ -49,6 +49,8 @@ def read_index(reader: Reader, cursor: Cursor, into: int) -> int:
         lines, length, step = 1, cursor.rows, values.entry
     if reading.dense:
         step = reading.itemsize
+    if reader.takes_values and _are_keys(reader, start, lines, length, step, into):
+        return 0
     lowest = highest = DROPPED
     for line in range(lines):
         keys, address = words_at(into + 8 * line * length), start + line * values.entry
@@ -61,6 +63,25 @@ def read_index(reader: Reader, cursor: Cursor, into: int) -> int:
             keys[i] = key
             lowest, highest = min(lowest, key), max(highest, key)
     return BAD if lowest == BAD else highest
+
+
+@inline
+def _are_keys(reader: Reader, start: int, lines: int, length: int, step: int, into: int) -> bool:
+    """Take the values as they stand if all are in range, which is far less work than the rules."""
+    last, signs, made = reader.size - 1, 0, new_block() if reader.variant.joins else into
+    for line in range(lines):
+        earlier, keys = words_at(into + 8 * line * length), words_at(made + 8 * line * length)
+        for i in range(length):
+            value = _value(reader, start + line * reader.values.entry, i * step)
+            signs |= value | last - value
+            if reader.variant.joins:
+                signs |= earlier[i]
+                value = earlier[i] * reader.radix + value * reader.weight
+            keys[i] = value
+    if reader.variant.joins and signs >= 0:
+        for i in range(lines * length):
+            words_at(into)[i] = words_at(made)[i]
+    return signs >= 0
 
 
 @shared

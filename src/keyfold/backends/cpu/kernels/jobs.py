@@ -74,6 +74,7 @@ class Reader:
     outside: int = BAD  # what a value out of range becomes
     radix: int = 0  # joining gives `key * radix + value * weight`
     weight: int = 1
+    takes_values: int = 0  # every value in range is a key, and nobody needs the highest
 
 
 class Variant(NamedTuple):
@@ -99,8 +100,10 @@ class Variant(NamedTuple):
     order: Access | None = None  # the entry at each sorted position
     gather: Access | None = None
     gather_is_sorted: bool = False  # it has the row at each sorted position, not of each entry
+    lists_keys: bool = False  # only some outputs have a run, and `runs.outputs` says which
     elementwise: bool = False  # each column has keys of its own
     wide: bool = False  # a row is more than one vector
+    batched: bool = False
     filters: bool = False  # threads own ranges of keys
     hashes: bool = False
     direct: bool = False
@@ -140,6 +143,10 @@ class Variant(NamedTuple):
     @property
     def order_bytes(self) -> int:
         return self.order.dtype.itemsize if self.order else 0
+
+    @property
+    def gather_bytes(self) -> int:
+        return self.gather.dtype.itemsize if self.gather and self.gather.step == "unit" else 0
 
     @property
     def defined_lanes(self) -> int:
@@ -188,8 +195,10 @@ class Runs:
     outputs: int = 0  # the key of each run; 0 if it is the run's number
     order: int = 0
     positions: int = 0  # how many there are
+    shift: int = 0  # while sorting, the bits of a key below its bucket's number
     piece_length: int = 0
     lookahead: int = 0
+    asks_until: int = 0  # the position from which no later row is asked for
     strip: int = 0  # the columns that are reduced at a time; the job's width counts such strips
     wider_strips: int = 0  # how many, at the front, have one more
 
@@ -211,8 +220,11 @@ class Job:
     split: Split = field(default_factory=Split)
     tables: Tables = field(default_factory=Tables)
     runs: Runs = field(default_factory=Runs)
+    keys: Strided = field(default_factory=Strided)  # written out for their owners
     stage: int = 0  # kernels that the main one calls
     finish: int = 0
+    pick: int = 0
+    key_at: int = 0
     gather: Reader = field(default_factory=Reader)
     readers: int = 0
     reader: Reader = field(default_factory=Reader)  # the other readers follow the job

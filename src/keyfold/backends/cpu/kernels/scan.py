@@ -7,10 +7,11 @@ from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from keyfold.backends.cpu.codegen.jit import primitive
+from keyfold.backends.cpu.codegen.machine import LINE
 from keyfold.backends.cpu.codegen.memory import Span, load
 from keyfold.backends.cpu.codegen.primitives import integer_reader, prefetch, rarely, within, words_at
 from keyfold.backends.cpu.codegen.records import WORD
-from keyfold.backends.cpu.kernels.index import LINE, slice_bounds
+from keyfold.backends.cpu.kernels.index import slice_bounds
 from keyfold.backends.cpu.kernels.jobs import Job
 
 _LANES = 64

@@ -9,18 +9,18 @@ that is then not finite is summed again in float64.
 
 from typing import Any
 
-from keyfold.backends.cpu.codegen.jit import inline, shared
+from keyfold.backends.cpu.codegen.jit import inline, rolled, shared
 from keyfold.backends.cpu.codegen.primitives import (
     call,
     clamp,
     integer_reader,
+    line_prefetcher,
     prefetch,
     rarely,
     within,
     words_at,
 )
 from keyfold.backends.cpu.kernels.finish import prefetch_output
-from keyfold.backends.cpu.kernels.index import LINE
 from keyfold.backends.cpu.kernels.jobs import Cursor, Job
 from keyfold.backends.cpu.kernels.states import (
     add_term,
@@ -36,48 +36,61 @@ from keyfold.core.reductions import FLOAT32_TERMS
 
 _order = integer_reader("order")
 _gather = integer_reader("gather")
+_prefetch_src = line_prefetcher("src_bytes")
 OUTPUTS_AHEAD = 8
 
 
+@rolled
 def reduce_short_runs(job: Job, task: int, worker: int) -> int:
     variant = job.variant
     cursor = new_cursor()
     low = place_cursor(job, cursor, task) * job.split.slice_length
-    batch, strips = (
-        cursor.batch,
-        range(cursor.column, cursor.column + cursor.columns) if variant.wide else range(1),
+    strips = range(cursor.column, cursor.column + cursor.columns) if variant.wide else range(1)
+    heads = (
+        range(cursor.batch, min(cursor.batch + job.split.batches, job.batch)) if variant.wide else range(1)
     )
-    batches = min(job.split.batches, job.batch - batch) if variant.wide else 1
-    in_place = job.out.address == job.base.address
-    for run in range(_first_run_from(job, low), _first_run_from(job, low + job.split.slice_length)):
-        start, stop, key = _run(job, run)
-        if rarely(stop - start > FLOAT32_TERMS):
-            job.status.long_runs = 1
-        elif (stop > start or not in_place) and within(key, job.size):
-            coming = _coming_key(job, run) if variant.wide or job.runs.outputs else key + OUTPUTS_AHEAD
-            for head in range(batch, batch + batches):
-                for strip in strips:
-                    left, right = _edge(job, strip), _edge(job, strip + 1)
-                    prefetch_output(job, head, coming, left)
-                    if stop == start:  # apart, so that the usual write need not choose lane by lane
+    run, last = _first_run_from(job, low), _first_run_from(job, low + job.split.slice_length)
+    starts = words_at(job.runs.starts)
+    stop = clamp(starts[run], job.runs.positions)
+    while run < last:
+        start, stop = stop, clamp(starts[run + 1], job.runs.positions)
+        key = words_at(job.runs.outputs)[run] if variant.lists_keys else run
+        if rarely(not within(stop - start - 1, FLOAT32_TERMS)):
+            if stop > start:
+                job.status.long_runs = 1
+            elif job.out.address != job.base.address:
+                for head in heads:
+                    for strip in strips:
+                        left, right = _edge(job, strip), _edge(job, strip + 1)
                         write(job, head, key, left, right - left, 0, short_identity(job))
-                        continue
+        else:
+            coming = _coming_key(job, run) if variant.wide or variant.lists_keys else key + OUTPUTS_AHEAD
+            for head in heads:
+                for strip in strips:
+                    left, right = (
+                        (_edge(job, strip), _edge(job, strip + 1)) if variant.wide else (0, job.runs.strip)
+                    )
+                    prefetch_output(job, head, coming, left)
                     state = _chunk(job, head, start, stop, left, right, short_identity(job))
                     if rarely(may_have_overflowed(job, state)):
                         if _redo(job, head, start, stop, left, right, key, 0):
                             continue
                         return 0
-                    write(job, head, key, left, right - left, stop - start, state)
+                    write(job, head, key, left, right - left, max(stop - start, 1), state)
+        run += 1
     return 0
 
 
+@rolled
 def reduce_long_runs(job: Job, task: int, worker: int) -> int:
     cursor, piece_length = new_cursor(), job.runs.piece_length
     low = place_cursor(job, cursor, task) * job.split.slice_length
     high = low + job.split.slice_length
-    for run in range(max(_first_run_from(job, low) - 1, 0), _first_run_from(job, high)):
-        start, stop, key = _run(job, run)
-        if stop - start <= FLOAT32_TERMS or not within(key, job.size):
+    run, end = max(_first_run_from(job, low) - 1, 0), _first_run_from(job, high)
+    while run < end:
+        run = _next_long_run(job, run, end - 1, FLOAT32_TERMS) + 1
+        start, stop, key = _run(job, run - 1)
+        if stop - start <= FLOAT32_TERMS:
             continue
         # The pieces that start in this slice.
         begin = start if start >= low else low + (start - low) % piece_length
@@ -103,13 +116,16 @@ def reduce_long_runs(job: Job, task: int, worker: int) -> int:
 def merge_pieces(job: Job, task: int, worker: int) -> int:
     cursor = new_cursor()
     low = place_cursor(job, cursor, task) * job.split.slice_length
-    for run in range(_first_run_from(job, low), _first_run_from(job, low + job.split.slice_length)):
-        start, stop, key = _run(job, run)
-        if stop - start > job.runs.piece_length and within(key, job.size):
+    run, end = _first_run_from(job, low), _first_run_from(job, low + job.split.slice_length)
+    while run < end:
+        run = _next_long_run(job, run, end - 1, job.runs.piece_length) + 1
+        start, stop, key = _run(job, run - 1)
+        if stop - start > job.runs.piece_length:
             _finish_run(job, cursor, start, stop - start, key, worker)
     return 0
 
 
+@rolled
 def redo_chunk(
     job: Job, batch: int, start: int, stop: int, left: int, right: int, key: int, table: int
 ) -> int:
@@ -138,14 +154,19 @@ def _edge(job: Job, strip: int) -> int:
 
 @inline
 def _chunk(job: Job, batch: int, start: int, stop: int, column: int, right: int, state: Any) -> Any:
-    if job.variant.looks_ahead and job.runs.lookahead:
-        for position in range(start, stop):
-            _prefetch_term(job, batch, position, column, right)
-            state = _add(job, batch, position, column, right, state)
-    else:  # a loop of its own, since so little work would feel one more test
-        for position in range(start, stop):
-            state = _add(job, batch, position, column, right, state)
-    return state
+    """Add the terms at one position or more."""
+    if job.variant.looks_ahead and stop < job.runs.asks_until:
+        while True:
+            _prefetch_term(job, batch, start, column, right)
+            state = _add(job, batch, start, column, right, state)
+            start += 1
+            if start == stop:
+                return state
+    while True:  # a loop of its own, since so little work would feel one more test
+        state = _add(job, batch, start, column, right, state)
+        start += 1
+        if start == stop:
+            return state
 
 
 @inline
@@ -159,7 +180,7 @@ def _add(job: Job, batch: int, position: int, column: int, right: int, state: An
 def _coming_key(job: Job, run: int) -> int:
     """An output that will soon be written, where the processor could not guess it."""
     last, starts = job.runs.count - 1, words_at(job.runs.starts)
-    if job.runs.outputs:
+    if job.variant.lists_keys:
         return words_at(job.runs.outputs)[min(run + (1 if job.variant.wide else OUTPUTS_AHEAD), last)]
     coming = run + 1
     while coming < min(last, run + 64) and starts[coming] == starts[coming + 1]:
@@ -174,6 +195,14 @@ def _first_run_from(job: Job, position: int) -> int:
         middle = (low + high) >> 1
         low, high = (middle + 1, high) if starts[middle] < position else (low, middle)
     return low
+
+
+@shared
+def _next_long_run(job: Job, run: int, last: int, short: int) -> int:
+    starts = words_at(job.runs.starts)
+    while run < last and starts[run + 1] - starts[run] <= short:
+        run += 1
+    return run
 
 
 @shared
@@ -217,7 +246,14 @@ def _entry(job: Job, position: int) -> int:
 def _row(job: Job, entry: int) -> int:
     if not job.variant.gathers:
         return entry
-    return clamp(_gather(job, job.gather.values.address, entry * job.gather.values.entry), job.rows - 1)
+    return clamp(_gathered(job, entry), job.rows - 1)
+
+
+@inline
+def _gathered(job: Job, entry: int) -> int:
+    return _gather(
+        job, job.gather.values.address, entry * (job.variant.gather_bytes or job.gather.values.entry)
+    )
 
 
 @inline
@@ -227,18 +263,16 @@ def _prefetch_term(job: Job, batch: int, position: int, column: int, right: int)
     runs = job.runs
     row = position + runs.lookahead
     if variant.ordered or variant.gathers:
-        row = min(row, runs.positions - 1)
         if variant.ordered and not variant.gather_is_sorted:
             row = _entry(job, row)
         if variant.gathers:
-            row = _gather(job, job.gather.values.address, row * job.gather.values.entry)
+            row = _gathered(job, row)
     address = job.src.address + batch * job.src.batch + row * job.src.entry + column * job.src.column
-    for offset in range(0, variant.src_bytes, LINE):
-        prefetch(address + offset)
+    _prefetch_src(job, address)
     if variant.ordered or variant.gathers or not variant.src_bytes:  # rows seldom start on a line
         prefetch(address + (right - column - 1) * job.src.column)
     if variant.ordered and (variant.gathers or variant.weighted):
-        entry = _entry(job, min(position + 2 * runs.lookahead, runs.positions - 1))
+        entry = _entry(job, position + 2 * runs.lookahead)
         if variant.gathers and not variant.gather_is_sorted:
             prefetch(job.gather.values.address + entry * job.gather.values.entry)
         if variant.weighted:

@@ -21,7 +21,7 @@ from keyfold.backends.cpu.codegen.records import WORD, read_field
 from keyfold.backends.cpu.codegen.vector import Vector, llvm_type
 from keyfold.backends.cpu.kernels.jobs import Job, Variant
 from keyfold.backends.cpu.kernels.proofs import ProvenSum, RangedSum
-from keyfold.backends.cpu.kernels.reducers import Reducer, State, multiply, reducer_for
+from keyfold.backends.cpu.kernels.reducers import Reducer, State, Sum, multiply, reducer_for
 from keyfold.core.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64, DType
 from keyfold.core.reductions import REDUCTIONS, accumulator_type, needs_hits
 
@@ -105,6 +105,17 @@ class Emitter:
     def merge(self, a: State, b: State) -> State:
         counts = [a[-1] + b[-1]] if self.variant.counter else []
         return self.reducer.merge(a[: self.values], b[: self.values]) + counts
+
+    def joined(self, state: State, term: State) -> State:
+        """As `merge`. A product of two float32 is exact in float64, so fusing its addition changes no bit."""
+        merged, variant = self.merge(state, term), self.variant
+        is_widened = (
+            isinstance(self.reducer, Sum) and variant.term is FLOAT32 and self.reducer.dtype is FLOAT64
+        )
+        if is_widened and variant.weights and not variant.omits_nan:
+            for each in (term[0], merged[0]):
+                each.value.flags.append("contract")
+        return merged
 
     def term(self, batch: Vector, entry: Vector, row: Vector, column: Vector, active: Vector) -> State:
         variant = self.variant
@@ -245,7 +256,7 @@ def short_identity(emit: Emitter) -> State:
 def add_term(
     emit: Emitter, batch: Vector, entry: Vector, row: Vector, column: Vector, active: Vector, state: State
 ) -> State:
-    return emit.merge(state, emit.term(batch, entry, row, column, active))
+    return emit.joined(state, emit.term(batch, entry, row, column, active))
 
 
 @state_primitive("long")
@@ -297,7 +308,7 @@ def add_to_slot(
 ) -> None:
     builder, places = emit.builder, emit.slots(table, slot)
     held, term = [load(builder, *place)[0] for place in places], emit.term(batch, entry, row, column, active)
-    merged = emit.merge(held, term)
+    merged = emit.joined(held, term)
     if isinstance(emit.reducer, ProvenSum):  # each plane that is left alone saves a miss
         busy = emit.reducer.busy
         idle = slice(busy, emit.values)

@@ -7,10 +7,11 @@ is in a dense private table, in a table behind a hash map, or directly in the ou
 from typing import NamedTuple
 
 from keyfold.backends.cpu.codegen.jit import inline
-from keyfold.backends.cpu.codegen.primitives import call, clamp, pick, prefetch, within, words_at
+from keyfold.backends.cpu.codegen.primitives import call, clamp, pick, prefetch, stack_words, words_at
 from keyfold.backends.cpu.kernels.hashing import clear_map, number_of
 from keyfold.backends.cpu.kernels.index import prefetch_bytes, read_keys, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Cursor, Job
+from keyfold.backends.cpu.kernels.owners import GROUP
 from keyfold.backends.cpu.kernels.states import (
     add_term,
     add_to_slot,
@@ -24,6 +25,7 @@ from keyfold.backends.cpu.kernels.tasks import new_block, new_cursor, place_curs
 NO_SLOT = -(2**63)
 SLOTS_AHEAD = 16
 ROWS_AHEAD = 32
+_new_places = stack_words(BLOCK + GROUP)
 
 
 class Staging(NamedTuple):
@@ -38,7 +40,7 @@ def reduce_rows(job: Job, task: int, worker: int) -> int:
     index, cursor = job.reader.values, new_cursor()
     start, stop = slice_bounds(job, place_cursor(job, cursor, task))
     open_table(job, cursor, task, worker)
-    cursor.keys, cursor.picked, gathered = new_block(), new_block(), new_block()
+    cursor.keys, cursor.picked, gathered = new_block(), _new_places(), new_block()
     slots, picked, rows = words_at(cursor.keys), words_at(cursor.picked), words_at(gathered)
     table, batch, left, columns = cursor.table, cursor.batch, cursor.column, cursor.columns
     corner, right = (
@@ -52,15 +54,23 @@ def reduce_rows(job: Job, task: int, worker: int) -> int:
     step = BLOCK // columns if variant.elementwise else BLOCK
     for first in range(start, stop, step):
         cursor.first, cursor.rows = first, min(step, stop - first)
-        seen = read_keys(job, cursor)
-        if seen == BAD:
-            return 0
-        highest = max(highest, seen)
         if variant.gathers:
             call(job.gather.kernel, job.gather, cursor, gathered)
-        if variant.spreads and cursor.rows == BLOCK:
-            follow_hot_key(job, cursor, slots[0], slots[BLOCK // 2], slots[BLOCK - 1])
-        count = call(job.stage, job, cursor)
+        is_whole = cursor.rows == BLOCK
+        if variant.filters:
+            if variant.spreads and is_whole:
+                voters = call(job.key_at, job, cursor, 0), call(job.key_at, job, cursor, BLOCK // 2)
+                follow_hot_key(job, cursor, *voters, call(job.key_at, job, cursor, BLOCK - 1))
+            cursor.rows = call(job.pick, job, cursor)
+        else:
+            seen = read_keys(job, cursor)
+            if seen == BAD:
+                return 0
+            highest = max(highest, seen)
+            if variant.spreads and is_whole:
+                follow_hot_key(job, cursor, slots[0], slots[BLOCK // 2], slots[BLOCK - 1])
+        count = cursor.rows
+        call(job.stage, job, cursor)
         if variant.looks_ahead and variant.lanes == 1:  # the lines of a whole block fit the first cache
             for staged in range(count * columns if variant.elementwise else count):
                 _prefetch_slot(job, table, slots[staged], 0)
@@ -74,7 +84,8 @@ def reduce_rows(job: Job, task: int, worker: int) -> int:
                 prefetch_bytes(
                     corner + coming * job.src.entry, left, right, variant.src_bytes // variant.lanes
                 )
-                prefetch(index.address + batch * index.batch + (entry + BLOCK) * index.entry)
+                if not variant.filters:
+                    prefetch(index.address + batch * index.batch + (entry + BLOCK) * index.entry)
             for c in range(0, columns if variant.wide else 1, variant.lanes):
                 slot, along = (slots[staged * columns + c], 0) if variant.elementwise else (slots[staged], c)
                 if variant.looks_ahead and variant.lanes > 1:
@@ -97,7 +108,7 @@ def _prefetch_slot(job: Job, table: int, slot: int, along: int) -> None:
 
 
 def stage(job: Job, cursor: Cursor) -> int:
-    """Turn the block's keys into slots, and return how many rows of it remain. The variant is a `Staging`.
+    """Turn the block's keys into slots. The variant is a `Staging`.
 
     Direct slots, and the names in a hash map, are offsets into the output. Behind a map, row 0 takes the
     entries that are not wanted.
@@ -106,13 +117,6 @@ def stage(job: Job, cursor: Cursor) -> int:
     pitch = job.tables.pitch
     slots, picked = words_at(cursor.keys), words_at(cursor.picked)
     low, owned, hot, rows = cursor.low, cursor.owned, cursor.hot, cursor.rows
-    if staging.filters:
-        kept = 0
-        for i in range(rows):
-            key = slots[i]
-            slots[kept], picked[kept] = key, i
-            kept += within(key - low, owned)
-        rows = kept
     lines, length = (rows, cursor.columns) if staging.elementwise else (1, rows)
     corner = cursor.batch * job.out.batch + cursor.column * job.out.column
     for line in range(lines):
@@ -137,4 +141,4 @@ def stage(job: Job, cursor: Cursor) -> int:
                 prefetch(job.out.address + slots[i])
                 slots[i] = (number + 1) * pitch
         cursor.used = used
-    return rows
+    return 0

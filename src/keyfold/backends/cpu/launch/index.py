@@ -34,6 +34,7 @@ def reader(index: IndexSpec, address: int, elementwise: bool = False, role: str 
     made = rules(index, address)
     made.kernel = compiled(kernels.read_index, reading(index, elementwise, role != "first"))
     made.radix, made.weight = (1, 0) if role == "guard" else (index.size, 1)
+    made.takes_values = not index.ignores_a_key
     return made
 
 
@@ -43,6 +44,8 @@ def readers_of(spec: Spec, buffers: Buffers, call: Run) -> list[Reader]:
         reader(index, buffers.lib.address(array), spec.is_elementwise, "digit" if place else "first")
         for place, (index, array) in enumerate(zip(spec.indices, keys, strict=True))
     ]
+    for each in readers if spec.measures else ():
+        each.takes_values = 0
     if spec.gather:
         readers.append(reader(spec.gather, buffers.lib.address(buffers.gather), role="guard"))
     return readers

@@ -6,6 +6,7 @@ from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access, Cover
 from keyfold.backends.cpu.kernels import segmented as kernels
 from keyfold.backends.cpu.kernels.jobs import Reader
+from keyfold.backends.cpu.launch.index import reading
 from keyfold.backends.cpu.launch.job import Run, sliced, strided
 from keyfold.backends.cpu.launch.output import Addresses, Output, addresses_of, tables_of, terms_variant
 from keyfold.backends.cpu.launch.sort import Found
@@ -43,6 +44,7 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
         # The processor's own prefetcher keeps up with short rows in order, at no cost for each.
         looks_ahead=bool(found.order or spec.gather) or abs(spec.src.entry) > 32,
         gather_is_sorted=bool(found.sorted_rows),
+        gather=spec.gather and reading(spec.gather).values,
     )
     tile_strips = ceil_div(schedule.tile_width, schedule.lanes)
     tiles = ceil_div(strips, tile_strips)
@@ -52,7 +54,8 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
     )
     shape = {
         "piece_length": piece_length,
-        "lookahead": _lookahead(spec),
+        "lookahead": (lookahead := _lookahead(spec)),
+        "asks_until": lookahead and spec.entries - 2 * lookahead,
         "strip": strip,
         "wider_strips": wider_strips,
     }
@@ -60,7 +63,11 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
     job = output.job(split=split, runs=replace(found.runs, positions=spec.entries, **shape), gather=rows)
     job.width, tasks = strips, ceil_div(spec.batch, schedule.batches) * tiles * split.slices
 
-    short = output.writing(terms._replace(wide=strips > 1 or schedule.batches > 1, knows_hits=True))
+    short = output.writing(
+        terms._replace(
+            wide=strips > 1 or spec.batch > 1, knows_hits=True, lists_keys=bool(found.runs.outputs)
+        )
+    )
     if terms.single and redoes:
         job.stage = compiled(kernels.redo_chunk, short)
 

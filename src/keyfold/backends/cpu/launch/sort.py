@@ -1,6 +1,7 @@
 """Finds the runs of an index: in a `Groups`, by a scan of a sorted index, or by sorting."""
 
 import weakref
+from dataclasses import replace
 from typing import NamedTuple
 
 from keyfold.arrays import Array, library
@@ -11,10 +12,11 @@ from keyfold.backends.cpu.kernels.jobs import Job, Runs, Strided, Tables
 from keyfold.backends.cpu.launch.index import check, reader, readers_of, reading, rules
 from keyfold.backends.cpu.launch.job import Run, sliced
 from keyfold.backends.cpu.launch.take import reorder
-from keyfold.backends.cpu.plan import Plan, is_in_order, is_sparse, slices_for, sort_threads, threads_for
+from keyfold.backends.cpu.plan import Plan, is_in_order, is_sparse, plan_sort, slices_for, threads_for
 from keyfold.core.dtypes import DType, position_type
 from keyfold.core.spec import Buffers, Spec, flat
 from keyfold.groups import Groups
+from keyfold.prepared.symbols import ceil_div, least
 
 
 class Found(NamedTuple):
@@ -39,9 +41,8 @@ def known_runs(call: Run, plan: Plan, buffers: Buffers) -> Found | None:
     order, rows = spec.groups.order, 0
     if order and spec.gather_is_groups:
         rows = lib.address(lib.step(_sorted_rows, buffers.groups, buffers.gather_groups, buffers.gather))
-    runs = Runs(
-        lib.address(buffers.offsets), spec.groups.count, 0, lib.address(buffers.order) if order else 0
-    )
+    count = least(spec.groups.count, spec.size)  # a custom op may be given any size
+    runs = Runs(lib.address(buffers.offsets), count, 0, lib.address(buffers.order) if order else 0)
     return Found(runs, order, spec.groups.count == spec.size, rows)
 
 
@@ -103,13 +104,23 @@ def group(call: Run, plan: Plan, buffers: Buffers) -> None:
 def _sort(
     call: Run, spec: Spec, buffers: Buffers, position: DType, keys: int, runs: Runs, sparse: bool
 ) -> None:
-    threads = 1 if sparse else sort_threads(spec.entries, runs.count, call.threads)
-    split, dense = sliced(spec.entries, threads), sort.Sorting(Access(position))
-    size = (runs.count + 1) * position.itemsize + 63 & -64
-    tables = Tables(
-        call.scratch(size * split.slices), size, hash_bits=hashing.map_bits(spec.entries) if sparse else 0
+    threads, buckets = (1, 0) if sparse else plan_sort(spec.entries, runs.count, call.threads)
+    dense, first, digits = sort.Sorting(Access(position), buckets=bool(buckets)), runs, runs.count + 1
+    if buckets:
+        shift = (ceil_div(digits, buckets) - 1).bit_length()
+        digits = ceil_div(digits, 1 << shift)
+        pairs = call.scratch(2 * spec.entries * position.itemsize)
+        first = Runs(call.scratch(8 * digits), runs.count, 0, pairs, shift=shift)
+
+    def tables(length: int, count: int) -> Tables:
+        size = length * position.itemsize + 63 & -64
+        return Tables(call.scratch(size * count), size)
+
+    split = sliced(spec.entries, threads)
+    job = Job(
+        entries=spec.entries, out=Strided(keys), split=split, tables=tables(digits, split.slices), runs=first
     )
-    job = Job(entries=spec.entries, out=Strided(keys), split=split, tables=tables, runs=runs)
+    job.tables.hash_bits = hashing.map_bits(spec.entries) if sparse else 0
     job.stage, job.finish = compiled(sort.sum_counts, dense), compiled(sort.place_entries, dense)
     readers = readers_of(spec, buffers, call)
     done = call.launch(
@@ -118,5 +129,9 @@ def _sort(
     if split.slices > 1:
         call.launch(call.job(sort.sum_counts, dense, 1, 1, job))
         call.launch(call.job(sort.place_entries, dense, split.slices, threads, job))
+    if buckets:
+        job = Job(entries=spec.entries, src=Strided(pairs), arg=first.starts, runs=replace(runs, shift=shift))
+        job.tables = tables(1 << shift, threads)
+        call.launch(call.job(sort.sort_bucket, dense, digits, threads, job))
     if sparse:
         runs.count = call.status(done, "highest") + 1

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from keyfold.backends.cpu.codegen.jit import compiled
-from keyfold.backends.cpu.kernels import finish, hashing, table_rows, table_scalars
-from keyfold.backends.cpu.kernels.jobs import SPARE_ROWS, Split, Tables, Variant
+from keyfold.backends.cpu.codegen.memory import Access
+from keyfold.backends.cpu.kernels import finish, hashing, owners, table_rows, table_scalars
+from keyfold.backends.cpu.kernels.jobs import SPARE_ROWS, Job, Reader, Split, Strided, Tables, Variant
 from keyfold.backends.cpu.launch.index import check, reader, readers_of, reading
 from keyfold.backends.cpu.launch.job import Run, sliced
 from keyfold.backends.cpu.launch.output import Output, addresses_of, tables_of, terms_variant
-from keyfold.backends.cpu.plan import Plan, with_operands
+from keyfold.backends.cpu.plan import Plan, slices_for, threads_for, with_operands
 from keyfold.core.dtypes import FLOAT64, position_type
 from keyfold.core.reductions import needs_hits
 from keyfold.core.spec import Buffers, Spec
@@ -24,7 +25,10 @@ def reduce(call: Run, plan: Plan, buffers: Buffers) -> int | None:
     is_one_pass = call.is_whole and spec.own_batch == 1 and spec.own_width <= split.tile_width
     writes_early = plan.strategy == "direct" or not (is_one_pass or (call.is_whole and split.slices > 1))
     is_strict = any(index and index.strict for index in (*spec.indices, spec.gather))
-    if is_strict and spec.entries and (not groups or (spec.in_place and writes_early)):
+    shared, written = Job(), None
+    if groups and split.owners > 1:
+        shared, written = _write_keys(call, spec, readers)
+    elif is_strict and spec.entries and (not groups or (spec.in_place and writes_early)):
         call.launch(check(call, readers, spec.own_batch, spec.entries, spec.own_width))
 
     fused = split.owners == 1 and plan.strategy != "hash" and _is_plain(spec)
@@ -52,7 +56,9 @@ def reduce(call: Run, plan: Plan, buffers: Buffers) -> int | None:
         tables.address = call.scratch(
             tables.bytes * (groups * split.slices if split.slices > 1 else schedule.threads)
         )
-    job = output.job(split=split, tables=tables, finish=finisher)
+    job = output.job(
+        split=split, tables=tables, finish=finisher, keys=shared.keys, pick=shared.pick, key_at=shared.key_at
+    )
     if groups and fused:
         job.stage = compiled(table_scalars.add_groups, variant)
     elif groups:
@@ -67,7 +73,26 @@ def reduce(call: Run, plan: Plan, buffers: Buffers) -> int | None:
     if split.slices > 1:
         shares = ceil_div(split.owned_keys, greatest(finish.SLOTS_PER_TASK // tables.pitch, 1))
         call.write(call.job(finish.finish_slices, None, groups * shares, schedule.threads, job))
-    return call.status(done, "highest") + 1 if spec.measures else None
+    return call.status(done if written is None else written, "highest") + 1 if spec.measures else None
+
+
+def _write_keys(call: Run, spec: Spec, readers: list[Reader]) -> tuple[Job, int]:
+    """The job that has checked the keys and written them out for their owners, and its address."""
+    narrow, count = owners.Narrow(Access(position_type(spec.size))), spec.own_batch * spec.entries
+    threads = threads_for(count * 12, call.threads)
+    job = Job(
+        entries=spec.entries,
+        split=sliced(spec.entries, ceil_div(slices_for(count, threads), spec.own_batch)),
+        keys=Strided(
+            call.scratch((count + owners.LANES) * narrow.step),
+            spec.entries * narrow.step * (spec.own_batch > 1),
+        ),
+        pick=compiled(owners.pick_owned, narrow),
+        key_at=compiled(owners.key_at, narrow),
+    )
+    return job, call.launch(
+        call.job(owners.write_keys, narrow, spec.own_batch * job.split.slices, threads, job, readers)
+    )
 
 
 def _split(plan: Plan) -> Split:
