@@ -14,7 +14,7 @@ import keyfold as kf
 import reference
 from comparison import BFLOAT16
 from keyfold import backends
-from support import NUMPY, TRITON
+from support import INTERPRETER, NUMPY, TRITON
 
 
 def _noise(shape, salt):
@@ -122,7 +122,7 @@ def test_on_the_cpu(name):
     _check(NUMPY, *ON_CPU[name])
 
 
-@pytest.mark.skipif(not TRITON[0].interpreted, reason="a device has tiles of its own")
+@pytest.mark.skipif(TRITON[0] is not INTERPRETER, reason="a device has tiles of its own")
 @pytest.mark.parametrize("name", IN_INTERPRETER)
 def test_in_tritons_interpreter(name):
     with backends.force("triton"):

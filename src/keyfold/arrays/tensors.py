@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyfold.arrays import foreign, ndarrays
+from keyfold.arrays import foreign, ndarrays, tensor_states
 from keyfold.arrays.layout import Fields, Layout, without_repeats
 from keyfold.arrays.tensor_states import (  # noqa: F401
-    assert_async,
     check_recordable,
     check_storage,
     check_writable,
@@ -163,7 +162,17 @@ def repeat_positions(counts: Tensor, total: int) -> Tensor:
     return torch.repeat_interleave(counts, output_size=total)
 
 
+def assert_async(condition: Tensor, message: str) -> None:
+    if device_type(condition) != "npu" or is_traced([condition]):
+        return tensor_states.assert_async(condition, message)
+    from keyfold.torch.assertions import assert_by_kernel
+
+    assert_by_kernel(condition)
+
+
 def cast(array: Tensor, dtype: DType) -> Tensor:
+    if dtype.real is FLOAT64 and device_type(array) == "npu":  # torch_npu would silently give float32
+        raise TypeError(f"Ascend has no arithmetic for {dtype}, which this call needs")
     return array.to(NATIVE[dtype])
 
 

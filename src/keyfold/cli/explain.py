@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 import keyfold
+from keyfold.backends import Unavailable
 from keyfold.core.dtypes import BY_NAME
 from keyfold.core.reductions import SCATTER_REDUCTIONS
 
@@ -47,8 +48,8 @@ def _shape(text: str) -> tuple[int, ...]:
 def run(args: argparse.Namespace) -> None:
     try:
         from keyfold.backends.triton import dry_run
-    except ModuleNotFoundError as missing:
-        raise SystemExit(f"keyfold explain needs {missing.name}: install keyfold's `triton` extra") from None
+    except (ModuleNotFoundError, Unavailable) as missing:
+        raise SystemExit(f"keyfold explain needs PyTorch and Triton: {missing}") from None
     if args.chip not in dry_run.CHIPS:
         raise SystemExit(
             f"keyfold explain: --chip must be one of {', '.join(dry_run.CHIPS)}, got {args.chip!r}"
