@@ -199,3 +199,13 @@ def test_keys_made_on_demand_outlive_the_kernel(monkeypatch):
     pairs = kf.segments([0, 2, 4])
     with backends.force("cpu", "table"):
         assert kf.aggregate(np.array([1.0, 10.0]), pairs, gather=pairs).tolist() == [2, 20]
+
+
+@pytest.mark.parametrize("width", [0, 3, 16, 40, 2000])
+def test_the_gradient_of_weights_does_not_overflow_on_the_way(width):
+    src, weights = torch.zeros(2, 2, width), torch.ones(3, 2, 1, requires_grad=True)
+    src[..., :3] = torch.tensor([3e38, -1e38, 1e38])[:width]
+    out = kf.aggregate(src, [0, -1, 1], gather=[1, 0, 0], weights=weights, ignore_index=-1)
+    out.backward(torch.ones_like(out))
+    total = src[0, 0].double().sum().float().item()
+    assert weights.grad.flatten().tolist() == pytest.approx([total, total, 0, 0, total, total], rel=1e-6)

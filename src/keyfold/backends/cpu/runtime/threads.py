@@ -1,8 +1,10 @@
 """How many threads a call may use. No result depends on it."""
 
+import contextlib
 import operator
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from keyfold.core import settings
@@ -11,19 +13,33 @@ from keyfold.core.settings import MAX_THREADS
 FIRST_PROCESS = os.getpid()  # any other is a fork of it
 
 
-def _default_count() -> int:
+def quota(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores' worth of time that a container gives this process. More threads than that get throttled."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # versions 2 and 1
+        with contextlib.suppress(OSError, ValueError):
+            allowed, period = map(int, " ".join((cgroups / name).read_text() for name in names).split())
+            if allowed > 0:
+                return -(-allowed // period)
+    return MAX_THREADS
+
+
+def _default_counts() -> tuple[int, int]:
+    """For NumPy's arrays, and the most that tensors take of PyTorch's count."""
     requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if requested.isdecimal() and int(requested) > 0:
-        return min(int(requested), MAX_THREADS)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(int(requested), MAX_THREADS), MAX_THREADS
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, limit := quota()), limit
 
 
-_DEFAULT = _default_count()
+_DEFAULT, _LIMIT = _default_counts()
 
 
 def thread_count(device: Any) -> int:
     """For a call on NumPy's arrays, whose device is None, or on tensors."""
-    count = settings.threads or (_DEFAULT if device is None else sys.modules["torch"].get_num_threads())
+    count = settings.threads or (
+        _DEFAULT if device is None else min(sys.modules["torch"].get_num_threads(), _LIMIT)
+    )
     return min(count, settings.current.get().most_threads)
 
 
