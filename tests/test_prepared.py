@@ -140,6 +140,21 @@ def test_new_lengths_seldom_leave_the_tape(backend, rng, name):
     assert _misses() <= (10 if backend.interpreted else 20)
 
 
+def test_both_outcomes_of_a_comparison_are_replayed():
+    seen = []
+
+    @prepared
+    def compare(a, b):
+        seen.append(None)
+        return 1 if 8 * a.shape[0] > 7 * b.shape[0] else 2
+
+    pairs = [(np.ones(5), np.ones(3)), (np.ones(3), np.ones(5))] * 3
+    assert [compare(*pair) for pair in pairs] == [1, 2] * 3
+    seen.clear()
+    assert [compare(*pair) for pair in pairs] == [1, 2] * 3
+    assert not seen
+
+
 def _recorded(call):
     for _ in range(3):
         before = _misses()

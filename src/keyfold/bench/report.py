@@ -165,7 +165,7 @@ def _notes(result: Result, every_peer: bool) -> Iterator[str]:
             yield f"host {duration(timing.host_seconds)}"
         if timing.is_ours and peer:
             for ours, theirs in zip(timing.figures, peer.figures, strict=False):
-                yield f"{_figure(ours)} against {duration(theirs.value)}, {times(theirs.value / ours.value)}"
+                yield f"{_figure(ours)} against {_amount(theirs)}, {times(theirs.value / ours.value)}"
     if every_peer:
         peers = sorted((each for each in result.timings if not each.is_ours), key=lambda t: t.seconds or 1e9)
         yield from (
@@ -182,8 +182,12 @@ def _marked(text: str, timing: Timing) -> str:
 
 
 def _figure(figure: Figure) -> str:
+    return f"{figure.label} {_amount(figure)}"
+
+
+def _amount(figure: Figure) -> str:
     show: Any = {"s": duration, "B": lambda value: decimal(round(value)), "x": times, "": str}[figure.unit]
-    return f"{figure.label} {show(figure.value)}"
+    return show(figure.value)
 
 
 def _escaped(text: str) -> str:

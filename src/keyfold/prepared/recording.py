@@ -104,6 +104,7 @@ class Recording(Effects):
             if self.has_written:
                 raise Unrecordable
             self._known[key] = a, b  # so that no other symbol takes their identity
+            self._operand(a), self._operand(b)  # in one order, so that paths part only at the guard
             if outcome or relation is Op.EQUAL:
                 self._emit(relation if outcome else Op.DIFFERENT, a, b)
             else:

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Callable
 from typing import Any
 
+from keyfold.core import settings
 from keyfold.prepared.recording import ARENA, ARENA_BYTES, DIRECT, REGISTERS, Block, Instruction
 from keyfold.prepared.symbols import Op
 
@@ -60,7 +61,10 @@ class Tape:
             else:
                 break
         is_first = not self._root.instructions
-        if not is_first and (place == len(branch.instructions) or branch.instructions[place][0] < Op.LESS):
+        if not is_first and place == len(branch.instructions):
+            return
+        if not is_first and branch.instructions[place][0] < Op.LESS:
+            assert not settings.current.get().insists, "two paths part where there is no guard"
             return
         added = _Branch(instructions[shared:])
         made = [self._block(*each) for each in zip(blocks, [*blocks[1:], None], strict=True)]

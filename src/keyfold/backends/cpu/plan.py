@@ -198,7 +198,8 @@ def _row_bytes(spec: Spec) -> int:
 
 def sums_in_single(spec: Spec) -> bool:
     """Only for rows that always take the strategy "runs", so that no sum depends on the choice of one."""
-    is_single = REDUCTIONS[spec.reduce].is_linear and spec.term.real is FLOAT32 and not spec.exact
+    is_sum = REDUCTIONS[spec.reduce].is_linear or spec.reduce == "tally"
+    is_single = is_sum and spec.term.real is FLOAT32 and not spec.exact
     return is_single and spec.fibers == 1 and _row_bytes(spec) > tuning.NARROW_ROW_BYTES
 
 
