@@ -209,3 +209,12 @@ def test_the_gradient_of_weights_does_not_overflow_on_the_way(width):
     out.backward(torch.ones_like(out))
     total = src[0, 0].double().sum().float().item()
     assert weights.grad.flatten().tolist() == pytest.approx([total, total, 0, 0, total, total], rel=1e-6)
+
+
+@pytest.mark.parametrize(("reduce", "exact"), [("sum", False), ("mean", True), ("amax", False)])
+def test_runs_of_one_key_in_a_table_have_the_bits_of_any_other_path(rng, reduce, exact):
+    src, index = draw(rng, 20_000, "float64"), np.sort(draw_index(rng, 20_000, 900))
+    index[5000::777] = -1
+    options = {"size": 900, "exact": exact, "ignore_index": -1}
+    staged = kf.aggregate(src, index, reduce, gather=np.arange(20_000), **options)
+    reference.check(kf.aggregate(src, index, reduce, **options), staged)

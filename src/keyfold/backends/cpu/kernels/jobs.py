@@ -117,6 +117,11 @@ class Variant(NamedTuple):
         return not (self.wide or self.hashes or self.direct)
 
     @property
+    def holds_runs(self) -> bool:
+        """Whether a slot takes so long to store and load again that a run of one key should keep it."""
+        return self.spreads and self.term.inexact
+
+    @property
     def index_bytes(self) -> int:
         return self._vector_bytes(self.keys)
 

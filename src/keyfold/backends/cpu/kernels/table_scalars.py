@@ -25,6 +25,7 @@ from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
 _value = integer_reader("keys")
 STREAM_AHEAD = 512  # entries
 OUTPUTS_AHEAD, SLOTS_AHEAD = 32, 192
+HELD_RUN = 12  # terms of one key, from which they make up for a mispredicted end
 PLAIN, HOT, REPLICATED = range(3)  # how a key finds its slot
 
 
@@ -88,7 +89,35 @@ def add_groups(job: Job, cursor: Cursor, line: int, column: int, right: int, lim
         return _add_groups(job, cursor, line, column, right, limit, REPLICATED)
     if job.variant.spreads and cursor.hot != NO_KEY:
         return _add_groups(job, cursor, line, column, right, limit, HOT)
+    if job.variant.holds_runs and _seems_sorted(job, line, column, right):
+        return _add_runs(job, cursor, line, column, right, limit)
     return _add_groups(job, cursor, line, column, right, limit, PLAIN)
+
+
+@inline
+def _seems_sorted(job: Job, line: int, column: int, right: int) -> bool:
+    first, second = _read(job, line, column), _read(job, line, min(column + 1, right - 1))
+    return (first == second) & within(_read(job, line, right - 1) - first, (right - column) // HELD_RUN)
+
+
+@inline
+def _add_runs(job: Job, cursor: Cursor, line: int, column: int, right: int, limit: int) -> int:
+    """A slot stays in a register while its key lasts, which changes no bit."""
+    table, batch, src = cursor.table, cursor.batch, job.src.address + cursor.batch * job.src.batch
+    while column < right:
+        key = _read(job, line, column)
+        if rarely(not within(key, limit)):
+            break
+        state = load_state(job, table, key)
+        while True:
+            prefetch(line + (column + STREAM_AHEAD) * job.variant.index_bytes)
+            prefetch(src + (column + STREAM_AHEAD) * job.variant.src_bytes)
+            state = add_term(job, batch, 0, 0, column, 1, state)
+            column += 1
+            if column == right or _read(job, line, column) != key:
+                break
+        store_state(job, table, key, state)
+    return column
 
 
 @inline
