@@ -63,7 +63,7 @@ FORMS = {
     "zeros that take part": ("index_reduce", lambda x, w, i, j: zeros(x).index_reduce(0, i, x[j], "amax")),
     "alpha": ("index_add", lambda x, w, i, j: zeros(x).index_add(0, i, x[j], alpha=2)),
     "a target": ("index_add", lambda x, w, i, j: x.index_add(0, i, x[j])),
-    "some columns": ("scatter_add", lambda x, w, i, j: zeros(x).scatter_add(0, i[:, None], x[j])),
+    "some columns": ("scatter_add", lambda x, w, i, j: zeros(x).scatter_add(0, i[:, None], x[j, :1])),
     "elements": ("scatter_add", lambda x, w, i, j: zeros(x).scatter_add(0, torch.stack([i, j, i], 1), x[j])),
     "one value": ("_index_put_impl_", lambda x, w, i, j: zeros(x).index_put((i,), x[0], accumulate=True)),
     "two indices": (

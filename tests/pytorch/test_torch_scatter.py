@@ -340,6 +340,30 @@ def test_bad_input(call, error, message):
     assert not out.any()
 
 
+@pytest.mark.parametrize("name", ["mean", "max", "min", "logsumexp"])
+@pytest.mark.parametrize("index", [T([[70, 3, 70], [0, 99, 5]]), T([70, 3, 70])], ids=["elements", "rows"])
+def test_a_few_updates_of_a_large_out(monkeypatch, name, index):
+    def outcome():
+        torch.manual_seed(0)
+        src, old = (torch.randn(2, length, dtype=torch.float64, requires_grad=True) for length in (3, 100))
+        out = old.clone()
+        found = getattr(ts, f"scatter_{name}")(src, index, out=out)
+        return out, found, torch.autograd.grad(out.square().sum(), (src, old))
+
+    found = outcome()
+    monkeypatch.setattr(ts._touched, "_OUTPUTS_AN_ENTRY", 100)
+    torch.testing.assert_close(found, outcome())
+
+
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+def test_they_need_no_memory_for_the_other_outputs(reduce):
+    out = torch.zeros(1 << 20)
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        ts.scatter(T([2.0, 2.0]), T([7, 7]), out=out, reduce=reduce)
+    assert max(event.cpu_memory_usage for event in profiler.events()) in range(1, 1000)
+    assert out.sum() == out[7] == 2
+
+
 def test_install_refuses_to_follow_the_real_module(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_scatter", types.ModuleType("torch_scatter"))
     with pytest.raises(RuntimeError, match="already imported"):

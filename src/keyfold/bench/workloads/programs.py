@@ -2,9 +2,9 @@
 
 import itertools
 import os
-import statistics
 import warnings
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -20,17 +20,7 @@ from keyfold.bench.workload import Call, Operands, Workload, peer
 
 _CLASSES = 16
 _HEADS = 4
-_PROFILED_STEPS = 3
-_ROUTED = {
-    "aten::bincount",
-    "aten::embedding_dense_backward",
-    "aten::_index_put_impl_",
-    *(
-        f"aten::{name}{twin}"
-        for name in ("scatter_add", "scatter_reduce", "index_add", "index_reduce")
-        for twin in ("", "_")
-    ),
-}
+_FEW_EDGES = 1000  # beside which only eager PyTorch is a peer
 
 
 @dataclass(frozen=True)
@@ -46,11 +36,14 @@ class Program(Workload):
         """The model, and a function that gives its loss."""
 
     def keyfold(self, a: Operands) -> Call:
+        return self.step(a, lambda loss: loss)
+
+    def step(self, a: Operands, prepare: Callable[[Call], Call]) -> Call:
         """A step, which returns the gradient that has passed through the most scatters."""
         with a.xp.random.fork_rng(devices=[]):
             a.xp.default_generator.manual_seed(0)
             model, loss = self.build(a)
-        parameters = list(model.to(a.index.device).parameters())
+        parameters, loss = list(model.to(a.y.device).parameters()), prepare(loss)
         optimizer = a.xp.optim.SGD(parameters, lr=1e-3)
         deepest = next(each for each in parameters if each.ndim == 2)
 
@@ -73,46 +66,43 @@ class Program(Workload):
         return [close_to(gradient, 5e-3, np.abs(gradient).max())]  # a rounding may tip a ReLU
 
     def figures(self, call: Call, device: str) -> list[Figure]:
-        seconds = statistics.median(_routed_seconds(call, device) for _ in range(_PROFILED_STEPS))
-        return [Figure("routed operators", seconds, "s")] if seconds else []
+        return [Figure("peak memory", _peak_bytes(call, device), "B")]
 
 
-def _routed_seconds(step: Call, device: str) -> float:
-    """The profiler's total for the outermost calls of the operators that `accelerate()` routes."""
+def _peak_bytes(step: Call, device: str) -> int:
+    """Of the tensors that a step makes, as PyTorch's profiler sees them. keyfold has no grouping yet."""
     from torch.profiler import profile
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
-
-    def is_nested(event: Any) -> bool:
-        parent = event.cpu_parent
-        return parent is not None and (parent.name in _ROUTED or is_nested(parent))
-
-    with warnings.catch_warnings(action="ignore"), profile() as profiler:
+    with warnings.catch_warnings(action="ignore"), profile(profile_memory=True) as profiler:
         step()
-    events = [event for event in profiler.events() or () if event.name in _ROUTED and not is_nested(event)]
-    return 1e-6 * sum(
-        event.cpu_time_total if device == "cpu" else event.device_time_total for event in events
-    )
-
-
-peer(Program, "PyTorch", "torch")(Program.keyfold)
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
+    on_device = (event for event in events if (event.device_type().name == "CPU") is (device == "cpu"))
+    return max(itertools.accumulate((event.nbytes() for event in on_device), initial=0))
 
 
 @dataclass(frozen=True)
 class GraphNetwork(Program):
-    layer: str  # "GCN", "GAT" or "SAGE"
+    layer: str  # "GCN", "SAGE", "GIN" or "GAT"
 
     needs = ("torch", "torch_geometric")
 
     def draw(self, inputs: Inputs) -> dict[str, Any]:
-        ends = [inputs.index("uniform", self.entries, self.size, row=row) for row in (0, 1)]
+        """With no loop and no edge twice, so that a sparse matrix is the same graph."""
+        ends = np.stack([inputs.index("uniform", self.entries, self.size, row=row) for row in (0, 1)])
+        firsts = np.sort(np.unique(ends[0].astype(np.int64) * self.size + ends[1], return_index=True)[1])
+        index = np.ascontiguousarray(ends[:, firsts[ends[0, firsts] != ends[1, firsts]]])
         features = inputs.values((self.size, self.width), "float32") - 1
-        return {"index": np.stack(ends), "x": features, "y": inputs.index("uniform", self.size, _CLASSES)}
+        return {"index": index, "x": features, "y": inputs.index("uniform", self.size, _CLASSES)}
 
     def build(self, a: Operands) -> tuple[Any, Call]:
         import torch_geometric.nn  # type: ignore[import-untyped]
 
-        nn, convolution = a.xp.nn, getattr(torch_geometric.nn, f"{self.layer}Conv")
+        nn, kind = a.xp.nn, getattr(torch_geometric.nn, f"{self.layer}Conv")
+
+        def convolution(before: int, after: int, **options: int) -> Any:
+            return kind(nn.Linear(before, after)) if self.layer == "GIN" else kind(before, after, **options)
+
         heads = {"heads": _HEADS} if self.layer == "GAT" else {}
         each_head = -(-self.width // heads.get("heads", 1))
         first = convolution(self.width, each_head, **heads)
@@ -135,9 +125,34 @@ class EmbeddingTable(Program):
         return model, lambda: nn.functional.cross_entropy(model(a.index), a.y)
 
 
+peer(EmbeddingTable, "PyTorch", "torch")(Program.keyfold)
+peer(GraphNetwork, "PyTorch", "torch", group="eager")(Program.keyfold)
+
+
+@peer(GraphNetwork, "PyTorch, CSR", "torch", compiles=True)
+def _by_csr(w: GraphNetwork, a: Operands) -> Call | None:
+    from torch_geometric.utils import to_torch_csr_tensor  # type: ignore[import-untyped]
+
+    if w.entries < _FEW_EDGES:
+        return None
+    return w.keyfold(Operands(**{**vars(a), "index": to_torch_csr_tensor(a.index.flip(0), size=w.size)}))
+
+
+@peer(GraphNetwork, "torch.compile", "torch", devices=("cpu", "cuda"), compiles=True)
+def _compiled(w: GraphNetwork, a: Operands) -> Call | None:
+    if w.entries < _FEW_EDGES:
+        return None
+    a.xp.compiler.reset()  # past its limit of recompilations it would run eagerly
+    return w.step(a, lambda loss: a.xp.compile(loss, dynamic=False))
+
+
 def cases(s: Settings) -> Cases:
-    graphs = {"large": (s.entries(2**19), s.scaled(2**15)), "small": (s.moved(10556), s.moved(2708))}
-    for (kind, (edges, nodes)), layer in itertools.product(graphs.items(), ("GCN", "GAT", "SAGE")):
+    graphs = {
+        "large": (s.entries(400_000), s.scaled(25_000)),
+        "small": (s.moved(10556), s.moved(2708)),
+        "tiny": (s.moved(120), s.moved(30)),
+    }
+    for (kind, (edges, nodes)), layer in itertools.product(graphs.items(), ("GCN", "SAGE", "GIN", "GAT")):
         yield f"{layer}, {kind} graph", GraphNetwork(edges, nodes, s.moved(64), layer)
     yield "embedding table, large", EmbeddingTable(s.entries(2**17), s.scaled(50257), s.moved(256))
     yield "embedding table, small", EmbeddingTable(s.moved(1024), s.moved(1000), s.moved(64))

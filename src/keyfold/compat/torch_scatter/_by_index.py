@@ -9,15 +9,14 @@ from torch import Tensor
 import keyfold as kf
 from keyfold.arrays import tensors
 from keyfold.arrays.layout import replace_axis
-from keyfold.compat.torch_scatter import _shared
+from keyfold.compat.torch_scatter import _shared, _touched
 from keyfold.compat.torch_scatter._shared import check_out, expand, fresh, read_src
-from keyfold.core.problem import Index, keys_of
+from keyfold.core.problem import Extent, Index, keys_of
 from keyfold.ops.arguments import (
     flattened,
     read_dim,
     read_index,
     read_length,
-    with_default_size,
 )
 from keyfold.torch import steps
 
@@ -63,10 +62,14 @@ def logsumexp(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: in
     src, dim, keys = _read(_floating(src), index, dim, out, size)
     if out is None:
         return fresh(src, dim, keys, "logsumexp")[0]
-    # `out` is one more term of each group, which an empty group then keeps.
-    logs = kf.aggregate(steps.widen(src), keys, "logsumexp", dim=dim)
-    pairs = torch.stack([logs, out.to(logs.dtype)])
-    return out.copy_(kf.aggregate(pairs, pairs.new_zeros(2, dtype=torch.int64), "logsumexp", size=1)[0])
+
+    def update(out: Tensor, keys: Index) -> None:
+        """`out` is one more term of each group, which an empty group then keeps."""
+        logs = kf.aggregate(steps.widen(src), keys, "logsumexp", dim=dim)
+        pairs = torch.stack([logs, out.to(logs.dtype)])
+        out.copy_(kf.aggregate(pairs, pairs.new_zeros(2, dtype=torch.int64), "logsumexp", size=1)[0])
+
+    return _touched.updated(out, dim, keys, update, src.shape[dim], False)
 
 
 def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, unbiased: bool) -> Tensor:
@@ -116,7 +119,7 @@ def _read(
     given = read_index(tensors, index, "index", src, size, "raise")
     keys = _line_up(given, dim, src.shape)
     if size is None:
-        keys.size = with_default_size(tensors, flattened(given if keys.is_elementwise else keys), index).size
+        keys.size = steps.run(Extent(flattened(given if keys.is_elementwise else keys)))
     return src, dim, keys
 
 
@@ -136,23 +139,28 @@ def _reduce(
     src: Tensor, dim: int, keys: Index, out: Tensor | None, how: str, with_arg: bool, rounding: str
 ) -> tuple[Tensor, Tensor]:
     """`rounding` is that of an integer mean."""
-    arg = None
     if out is None:
         out, arg = fresh(src, dim, keys, how, with_arg)
         if how == "mean" and rounding == "trunc":
             out = _shared.truncated(out, src, dim, keys)
-    elif how in ("sum", "prod"):
+        return _shared.with_positions(out, arg, src.shape[dim], with_arg)
+    if how in ("sum", "prod"):
         (kf.scatter_reduce_ if keys.is_elementwise else kf.index_reduce_)(out, dim, keys, src, how)
-    elif how == "mean":  # `out` joins the sum, but not the count
+        return out, out
+
+    def average(out: Tensor, keys: Index) -> None:
+        """`out` joins the sum, but not the count."""
         inexact = tensors.dtype_of(out).inexact
         widest = torch.float64 if out.is_cpu or out.is_cuda else torch.float32  # so that no sum overflows
         wide = out.to(torch.promote_types(out.dtype, widest) if inexact else torch.int64)
         sums = (kf.scatter_add if keys.is_elementwise else kf.index_add)(wide, dim, keys, src)
         count = _shared.count(src, dim, keys).clamp(min=1)
         out.copy_(sums.div(count, rounding_mode=None if inexact else rounding))
-    else:
+
+    def pick(out: Tensor, keys: Index) -> Tensor:
         best, arg = fresh(src, dim, keys, how, True)
         wins = (arg >= 0) & (best < out if how == "amin" else best > out)
-        arg = torch.where(wins, arg, -1)
         out.copy_(torch.where(wins, best, out))
-    return _shared.with_positions(out, arg, src.shape[dim], with_arg)
+        return torch.where(wins, arg, -1)
+
+    return out, _touched.updated(out, dim, keys, average if how == "mean" else pick, src.shape[dim], with_arg)
