@@ -70,13 +70,13 @@ class Program(Workload):
 
 
 def _peak_bytes(step: Call, device: str) -> int:
-    """Of the tensors that a step makes, as PyTorch's profiler sees them. keyfold has no grouping yet."""
+    """Of the tensors that a step makes, as PyTorch's profiler sees them."""
     from torch.profiler import profile
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
     with warnings.catch_warnings(action="ignore"), profile(profile_memory=True) as profiler:
         step()
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     on_device = (event for event in events if (event.device_type().name == "CPU") is (device == "cpu"))
     return max(itertools.accumulate((event.nbytes() for event in on_device), initial=0))
 
