@@ -1,5 +1,6 @@
 """`keyfold bench` as a user runs it, at a tiny scale."""
 
+import csv
 import json
 import re
 import statistics
@@ -8,10 +9,11 @@ import numpy as np
 import pytest
 
 import keyfold as kf
-from keyfold.bench import registry, workload
+from keyfold.bench import cores, registry, workload
 from keyfold.bench.inputs import Inputs
 from keyfold.bench.settings import Settings
 from keyfold.cli.main import main
+from keyfold.core import settings
 
 TINY = ["bench", "--quick", "--scale", "0.0005"]
 
@@ -25,7 +27,7 @@ def without_peers_that_compile(monkeypatch):
 def test_a_run_reports_in_every_format(tmp_path, capsys):
     files = {
         option: tmp_path / f"run.{end}"
-        for option, end in [("json", "json"), ("markdown", "md"), ("plot", "png")]
+        for option, end in [("json", "json"), ("markdown", "md"), ("csv", "csv"), ("plot", "png")]
     }
     options = [text for option, path in files.items() for text in (f"--{option}", str(path))]
     chosen = (
@@ -51,7 +53,24 @@ def test_a_run_reports_in_every_format(tmp_path, capsys):
             "left out: numpy_groupies",
         ):
             assert part in text.replace("\\", "")
+    lines = csv.DictReader(files["csv"].read_text(encoding="utf-8").splitlines())
+    assert [line["case"] for line in lines] == [case["case"] for case in run["cases"]]
     assert files["plot"].read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_model_runs_every_task_and_deals_them_out(rng, set_threads):
+    model, index = cores.Model(), rng.integers(100, size=2**21)
+    set_threads(16)
+    with settings.changed(team=model.team):
+        assert np.array_equal(kf.bincount(index, length=100), np.bincount(index))
+    assert model.saved > 0
+
+
+def test_the_answers_of_graphs_are_right():
+    assert (
+        main([*TINY, "--scale", "0.01", "--filter", "5000 nodes x16.*backward|cores: group, 2.22 into 2.17"])
+        == 0
+    )
 
 
 def test_a_wrong_result_of_keyfold_fails_the_run_and_earns_no_ratio(monkeypatch, tmp_path, capsys):
@@ -121,8 +140,8 @@ def test_npu_has_no_float64_cases(capsys):
 
 
 def test_a_seed_moves_sizes_by_up_to_a_quarter_and_a_device_takes_four_times_the_entries():
-    def sizes(**settings):
-        cases = registry.select(Settings(**settings), re.compile("^Rows"))
+    def sizes(**options):
+        cases = registry.select(Settings(**options), re.compile("^Rows"))
         return np.array([(case.workload.entries, case.workload.size) for case in cases])
 
     moved = sizes(seed=3) / sizes()

@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--peers", action="store_true", help="show every peer's time")
     add("--json", type=_output, metavar="FILE", help="write every measurement")
     add("--markdown", type=_output, metavar="FILE", help="write the tables")
+    add("--csv", type=_output, metavar="FILE", help="write a line for each case")
     add("--plot", type=_output, metavar="FILE", help="draw the ratios (.png, .svg or .pdf)")
 
 
@@ -87,6 +88,8 @@ def run(args: argparse.Namespace) -> int:
         args.json.write_text(report.json(), encoding="utf-8")
     if args.markdown:
         args.markdown.write_text(report.markdown(), encoding="utf-8")
+    if args.csv:
+        report.write_csv(args.csv)
     if args.plot:
         plot.save(report, args.plot)
     return int(any(result.faults for result in results))

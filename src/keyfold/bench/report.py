@@ -1,10 +1,12 @@
 """A run's results as tables, for a terminal or Markdown, and as JSON."""
 
+import csv
 import itertools
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -101,6 +103,16 @@ class Report:
             cells = [header, rule, *(map(_escaped, row) for row in rows)]
             blocks += [f"### {title}", "\n".join(f"| {' | '.join(row)} |" for row in cells)]
         return "\n\n".join([*blocks, *map(_escaped, self.footnotes())]) + "\n"
+
+    def write_csv(self, path: Path) -> None:
+        """A line for each case, with the cells of the tables."""
+        with path.open("w", encoding="utf-8", newline="") as file:
+            rows = (
+                (result.family, *_case_row(result, False))
+                for each in self.families().values()
+                for result in each
+            )
+            csv.writer(file, lineterminator="\n").writerows([("family", *_CASE_COLUMNS), *rows])
 
     def json(self) -> str:
         cases = [

@@ -376,6 +376,6 @@ def plan_take(spec: Spec, threads: int, tile: int = 1 << 16) -> Plan:
     lanes = 1 if spec.is_elementwise else _lanes_for(spec, tile // 2 + 1, min(256 // itemsize, 64))
     independent = greatest(spec.batch * ceil_div(spec.width, tile), 1)
     slices = 1 if threads == 1 else ceil_div(slices_for(spec.terms, threads), independent)
-    looks_ahead = spec.size * tile * itemsize > tuning.NEAR_CACHE_BYTES
+    looks_ahead = spec.size * tile * itemsize > tuning.FAR_CACHE_BYTES  # the processor overlaps nearer misses
     schedule = Schedule(threads, slices, 1, tile, lanes, 1, transposed, looks_ahead)
     return Plan(spec, "take", Order(), schedule, ("rows are copied in the order of the index",))

@@ -1,6 +1,6 @@
 """Turns indices of any type and stride into blocks of checked int64 keys."""
 
-from keyfold.backends.cpu.codegen.jit import inline, shared
+from keyfold.backends.cpu.codegen.jit import inline, rolled, shared
 from keyfold.backends.cpu.codegen.machine import LINE
 from keyfold.backends.cpu.codegen.primitives import (
     call,
@@ -37,6 +37,7 @@ def prefetch_bytes(address: int, start: int, stop: int, itemsize: int) -> None:
         prefetch(address + stop * itemsize - 1)  # rows seldom start on a line
 
 
+@rolled
 def read_index(reader: Reader, cursor: Cursor, into: int) -> int:
     """Write the keys of a block, row by row. Returns BAD if any is bad, or else the highest if it looked."""
     reading = reader.variant
@@ -117,6 +118,7 @@ def check_keys(job: Job, task: int, worker: int) -> int:
     return 0
 
 
+@rolled
 def find_highest(job: Job, task: int, worker: int) -> int:
     """Note the greatest value of a slice that is not ignored, and whether a negative one is bad."""
     cursor, reader = new_cursor(), job.reader

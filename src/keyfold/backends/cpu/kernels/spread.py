@@ -8,7 +8,7 @@ import math
 from types import SimpleNamespace
 
 from keyfold.backends.cpu.codegen.exponential import exp_of_minus
-from keyfold.backends.cpu.codegen.jit import inline
+from keyfold.backends.cpu.codegen.jit import inline, rolled
 from keyfold.backends.cpu.codegen.memory import Access, Span, load, store
 from keyfold.backends.cpu.codegen.primitives import prefetch, rarely, stack_words, words_at
 from keyfold.backends.cpu.codegen.vector import Vector
@@ -23,6 +23,7 @@ LANES = 16
 _new_values = stack_words(HELD + LANES)
 
 
+@rolled
 def spread_rows(job: Job, task: int, worker: int) -> int:
     variant = job.variant
     cursor = new_cursor()

@@ -5,7 +5,7 @@ The loop runs along a line: a row of a tile, or with one column a block of entri
 strides to suit.
 """
 
-from keyfold.backends.cpu.codegen.jit import inline
+from keyfold.backends.cpu.codegen.jit import inline, rolled
 from keyfold.backends.cpu.codegen.primitives import call, integer_reader, pick, prefetch, rarely, within
 from keyfold.backends.cpu.kernels.index import key_of, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Cursor, Job
@@ -29,6 +29,7 @@ HELD_RUN = 12  # terms of one key, from which they make up for a mispredicted en
 PLAIN, HOT, REPLICATED = range(3)  # how a key finds its slot
 
 
+@rolled
 def reduce_scalars(job: Job, task: int, worker: int) -> int:
     variant = job.variant
     index, cursor = job.reader.values, new_cursor()
