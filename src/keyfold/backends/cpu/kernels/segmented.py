@@ -272,7 +272,7 @@ def _prefetch_term(job: Job, batch: int, position: int, column: int, right: int)
     if variant.ordered or variant.gathers or not variant.src_bytes:  # rows seldom start on a line
         prefetch(address + (right - column - 1) * job.src.column)
     if variant.ordered and (variant.gathers or variant.weighted):
-        entry = _entry(job, position + 2 * runs.lookahead)
+        entry = _order(job, runs.order, (position + 2 * runs.lookahead) * variant.order_bytes)
         if variant.gathers and not variant.gather_is_sorted:
             prefetch(job.gather.values.address + entry * job.gather.values.entry)
         if variant.weighted:
