@@ -41,3 +41,11 @@ def test_the_gradient_has_the_same_bits_when_it_is_differentiable(rng):
     (composed,), (fused,) = (torch.autograd.grad(out, src, grad, create_graph=each) for each in (True, False))
     assert composed.requires_grad
     assert torch.equal(composed, fused)
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_the_result_may_be_written_before_the_backward_pass(log):
+    src = torch.tensor([1.0, 2, 3], requires_grad=True)
+    (found,) = torch.autograd.grad(kf.softmax(src, [0, 0, 0], log=log).mul_(2)[0], src)
+    (right,) = torch.autograd.grad(2 * (src.log_softmax if log else src.softmax)(0)[0], src)
+    torch.testing.assert_close(found, right)

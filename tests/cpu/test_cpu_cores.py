@@ -80,11 +80,15 @@ def test_a_sort_through_buckets(rng, set_threads, size):
         ({"cpu.max": "max 100000\n"}, MAX_THREADS),
         ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
         ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, MAX_THREADS),
+        ({"cpu.max": "max 100000\n", "jobs/cpu.max": "200000 100000\n"}, 2),
         ({}, MAX_THREADS),
     ],
 )
 def test_a_containers_quota(tmp_path, files, cores):
-    (tmp_path / "cpu").mkdir()
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {
+        "proc/self/cgroup": "0::/jobs/one\n"
+    }
     for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert quota(tmp_path) == cores

@@ -127,6 +127,16 @@ def test_blocks_of_columns_change_no_bit(rng, monkeypatch):
         reference.check(result, reference.aggregate(src, index, gather=gather, weights=weights, size=300))
 
 
+@pytest.mark.parametrize("width", [33, 38])
+def test_a_narrow_block_is_summed_as_its_wide_row_is(rng, monkeypatch, width):
+    src, gather = draw(rng, (300, width)), draw_index(rng, 3000, 300)
+    runs = kf.segments([0, 100, 200, 3000])
+    whole = kf.aggregate(src, runs, gather=gather)
+    monkeypatch.setattr(plan, "LAST_CACHE_BYTES", 30_000)
+    assert kf.explain(kf.aggregate, src, runs, gather=gather).plan.schedule.block_width == 16
+    reference.check(kf.aggregate(src, runs, gather=gather), whole)
+
+
 def test_one_grouping_with_several_gathers(rng):
     src, index = draw(rng, (50, 32)), draw_index(rng, 500, 20)
     groups = kf.group(index)

@@ -9,14 +9,14 @@ from typing import Any
 import keyfold as kf
 from keyfold.backends.cpu.codegen.records import offset_of
 from keyfold.backends.cpu.kernels.jobs import Status
+from keyfold.backends.cpu.runtime.pool import address_of
 from keyfold.bench.measure import Setup, bound_keyfold
 from keyfold.bench.results import Figure, Result
 from keyfold.core import settings
 
 CORES = 16
 _UNTIMED = 2  # calls, after which the rest are prepared
-_Work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-_Parallel = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)
+_Work, _Kernel, _Parallel = (ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * n) for n in (1, 3, 4))
 
 
 class Model:
@@ -25,19 +25,21 @@ class Model:
     def __init__(self) -> None:
         self.saved = 0.0
         self._function = _Parallel(self._run)
-        self.team = ctypes.cast(self._function, ctypes.c_void_p).value, 0
+        self.team = address_of(self._function), 0
 
     def _run(self, work: int, job: int, threads: int, _: int) -> int:
-        def field(name: str) -> ctypes.c_int64:
-            return ctypes.c_int64.from_address(job + 8 * offset_of(Status, name))
+        field, busy = ctypes.c_int64.from_address(job + 8 * offset_of(Status, "kernel")), [0.0] * threads
+        kernel = _Kernel(field.value)
 
-        run, claimed, tasks, workers = _Work(work), *map(field, ("claimed", "tasks", "workers"))
-        busy, start = [0.0] * threads, time.perf_counter()
-        for task in range(tasks.value):
-            claimed.value, tasks.value, workers.value = task, task + 1, 0
+        @_Kernel
+        def timed(job: int, task: int, worker: int) -> int:
             before = time.perf_counter()
-            run(job)
+            kernel(job, task, worker)
             heapq.heapreplace(busy, busy[0] + time.perf_counter() - before)  # the first thread to be free
+            return 0
+
+        field.value, start = address_of(timed), time.perf_counter()
+        _Work(work)(job)
         self.saved += time.perf_counter() - start - max(busy)
         return 0
 

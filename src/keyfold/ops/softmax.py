@@ -38,4 +38,7 @@ def softmax(
     dtype = lib.dtype_of(src)
     wide = lib.cast(src, FLOAT32) if dtype.itemsize < 4 else src
     result = solve(lib, Softmax(wide, dim, keys, bool(log)), wide)
-    return result if wide is src else lib.cast(result, dtype)
+    if wide is not src:
+        return lib.cast(result, dtype)
+    # Autograd keeps the result, and callers write to theirs.
+    return lib.copy(result) if lib.is_traced([src]) and src.requires_grad else result

@@ -26,6 +26,7 @@ class Order:
     slices: int = 1  # of the entries; each has its own table, and the tables are merged in order
     piece_length: int = 0  # of a long run
     replicates: bool = False  # each key has several slots, which its terms take in turn
+    single: bool = False  # short runs are summed in single precision
 
 
 @dataclass(frozen=True)
@@ -343,7 +344,7 @@ def _plan_runs(spec: Spec, threads: int, reason: str) -> Plan:
             f"rows are gathered often, so {block} columns at a time are copied to stay in the cache"
         )
     schedule = Schedule(threads, slices, 1, tile, lanes, batches, block_width=block)
-    return Plan(spec, "runs", Order(1, piece_length), schedule, tuple(reasons))
+    return Plan(spec, "runs", Order(1, piece_length, single=sums_in_single(spec)), schedule, tuple(reasons))
 
 
 def _block_width(spec: Spec, itemsize: int) -> int:

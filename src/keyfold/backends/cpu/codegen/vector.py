@@ -102,7 +102,7 @@ class Vector:
 
     def anywhere(self, lanes: int) -> "Vector":
         """Whether this mask is set in any of its first lanes."""
-        packed, mask = ir.IntType(lanes), self if lanes == self.lanes else self.section(0, lanes)
+        packed, mask = ir.IntType(lanes), self.section(0, lanes)
         return self.holding(
             self.builder.icmp_unsigned("!=", self.builder.bitcast(mask.value, packed), packed(0))
         )
@@ -160,6 +160,8 @@ class Vector:
         return first.holding(values[0])
 
     def section(self, start: int, lanes: int) -> "Vector":
+        if lanes == self.lanes:
+            return self
         return self.holding(shuffle(self.builder, self.value, self.value, list(range(start, start + lanes))))
 
     def halves(self) -> tuple["Vector", "Vector"]:

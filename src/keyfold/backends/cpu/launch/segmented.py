@@ -10,7 +10,7 @@ from keyfold.backends.cpu.launch.index import reading
 from keyfold.backends.cpu.launch.job import Run, sliced, strided
 from keyfold.backends.cpu.launch.output import Addresses, Output, addresses_of, tables_of, terms_variant
 from keyfold.backends.cpu.launch.sort import Found
-from keyfold.backends.cpu.plan import Plan, short_state_bytes, sums_in_single, threads_for
+from keyfold.backends.cpu.plan import Plan, short_state_bytes, threads_for
 from keyfold.backends.cpu.tuning import FAR_CACHE_BYTES, LOOKAHEAD_BYTES, UNASKED_BYTES
 from keyfold.core.dtypes import position_type
 from keyfold.core.reductions import FLOAT32_TERMS
@@ -40,7 +40,7 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
     )._replace(
         order=Access(found.order) if found.order else None,
         cover=cover,
-        single=sums_in_single(spec),
+        single=plan.order.single,
         # The processor's own prefetcher keeps up with short rows in order, at no cost for each.
         looks_ahead=bool(found.order or spec.gather) or abs(spec.src.entry) > 32,
         gather_is_sorted=bool(found.sorted_rows),

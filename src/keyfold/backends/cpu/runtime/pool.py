@@ -34,7 +34,7 @@ def team_for(device: Any, threads: int) -> tuple[int, int]:
     return compiled(team.lead), _helpers(os.getpid()).with_at_least(threads - 1)
 
 
-def _address(function: Any) -> int:
+def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
@@ -45,7 +45,7 @@ def _openmp(process: int) -> int:
         # After a fork it would wait for threads that are gone, even if keyfold was imported only then.
         flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
         if process == FIRST_PROCESS and not flags & _FORKED_WITHOUT_EXEC:
-            return _address(ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).GOMP_parallel)
+            return address_of(ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).GOMP_parallel)
     return 0
 
 
@@ -58,7 +58,7 @@ class _Helpers:
         else:
             give_way = ctypes.CDLL(None).sched_yield
         locking = ctypes.pythonapi.PyThread_acquire_lock, ctypes.pythonapi.PyThread_release_lock
-        shared = words_of(team.Team(*map(_address, (give_way, *locking))))
+        shared = words_of(team.Team(*map(address_of, (give_way, *locking))))
         self._team = array("q", [*shared, *[0] * (words(team.Bed) * MAX_THREADS)])
         self._serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(compiled(team.serve))
         self._lock, self._started = threading.Lock(), 0

@@ -13,14 +13,18 @@ from keyfold.core.settings import MAX_THREADS
 FIRST_PROCESS = os.getpid()  # any other is a fork of it
 
 
-def quota(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+def quota(root: Path = Path("/")) -> int:
     """The cores' worth of time that a container gives this process. More threads than that get throttled."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # versions 2 and 1
+    limits, groups = [MAX_THREADS], root / "sys/fs/cgroup"
+    places = [[groups / "cpu/cpu.cfs_quota_us", groups / "cpu/cpu.cfs_period_us"]]  # in version 1
+    with contextlib.suppress(OSError):
+        own = Path((root / "proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+        places += [[groups / each / "cpu.max"] for each in (own, *own.parents)]
+    for files in places:
         with contextlib.suppress(OSError, ValueError):
-            allowed, period = map(int, " ".join((cgroups / name).read_text() for name in names).split())
-            if allowed > 0:
-                return -(-allowed // period)
-    return MAX_THREADS
+            allowed, period = map(int, " ".join(file.read_text() for file in files).split())
+            limits += [-(-allowed // period)] * (allowed > 0)
+    return min(limits)
 
 
 def _default_counts() -> tuple[int, int]:
