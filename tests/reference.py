@@ -73,8 +73,34 @@ def _reduce_floats(reduce, size, slots, terms, counts, dtype):
     return parts.view(total.dtype)[:, 0], slack / counts
 
 
+def _statistic(reduce, terms, parameter, dtype):
+    """Of one output's terms: the result and its slack."""
+    count = len(terms)
+    if reduce == "count":
+        return count, 0
+    if reduce in ("var", "std"):
+        shifted = terms - terms[0]
+        result = (
+            ((shifted - shifted.mean()) ** 2).sum() / (count - parameter) if count > parameter else np.nan
+        )
+        result = np.sqrt(result) if reduce == "std" else result
+        return result, result * (4 * (count + 3) * ROUNDING64 if _is_double(dtype) else TOLERANCE)
+    if np.isnan(terms).any():
+        return np.nan, 0
+    ascending, position = np.sort(terms), (count - 1) * np.float64(parameter)
+    lower, upper, fraction = ascending[math.floor(position)], ascending[math.ceil(position)], position % 1
+    result = lower if lower == upper else lower * (1 - fraction) + upper * fraction
+    return result, (abs(lower) + abs(upper)) * (4 * ROUNDING64 if _is_double(dtype) else 2.0**-22)
+
+
+def _statistics(reduce, size, slots, terms, parameter, dtype):
+    pairs = [_statistic(reduce, terms[slots == slot], parameter, dtype) for slot in range(size)]
+    result, slack = np.array(pairs, np.longdouble).reshape(size, 2).T
+    return result, np.maximum(slack, np.finfo(np.longdouble).tiny)
+
+
 @np.errstate(all="ignore")
-def combine(old, slots, terms, reduce, include_self, weights=None, omit_nan=False, places=None):
+def combine(old, slots, terms, reduce, include_self, weights=None, omit_nan=False, places=None, parameter=0):
     """Reduce `weights[j] * terms[j]` into `old.flat[slots[j]]`, leaving out negative slots.
 
     With `places`, also give `places[j]` of each output's first winning term.
@@ -82,8 +108,10 @@ def combine(old, slots, terms, reduce, include_self, weights=None, omit_nan=Fals
     dtype, inexact = old.dtype, is_inexact(old.dtype)
     value, copies = old.flatten(), terms
     # Python's integers are compared and averaged whole. A sum or a product may as well wrap at once.
-    whole = dtype.kind != "b" and reduce in ("amin", "amax", "mean")
-    convert = widen if inexact else lambda array: array.astype(object if whole else dtype)
+    whole = dtype.kind != "b" and reduce in ("amin", "amax", "mean", "first", "last")
+    convert = (
+        widen if inexact or reduce == "count" else lambda array: array.astype(object if whole else dtype)
+    )
     terms = convert(terms) if weights is None else convert(terms) * convert(weights)
     terms = terms.astype(np.clongdouble) if dtype.kind == "c" else terms
     kept = (slots >= 0) & ~(omit_nan & (terms != terms))
@@ -95,8 +123,15 @@ def combine(old, slots, terms, reduce, include_self, weights=None, omit_nan=Fals
     if include_self:
         slots, terms = np.append(np.arange(size), slots), np.append(convert(value[touched]), terms)
     counts = np.bincount(slots, minlength=size)
-    if reduce in ("amin", "amax"):
-        winners = _first_winners(reduce, size, slots, terms)
+    if reduce in ("count", "var", "std", "median", "quantile"):
+        result, slack = _statistics(reduce, size, slots, terms, parameter, dtype)
+    elif reduce in ("amin", "amax", "first", "last"):
+        if reduce in ("first", "last"):
+            winners = _first_winners(
+                "amin" if reduce == "first" else "amax", size, slots, np.arange(len(slots))
+            )
+        else:
+            winners = _first_winners(reduce, size, slots, terms)
         result = terms[winners]
         slack = (
             np.zeros(size)
@@ -159,7 +194,9 @@ def _with_length(shape, dim, length):
     return tuple(length if axis == dim % len(shape) else each for axis, each in enumerate(shape))
 
 
-def _rows(old, dim, keys, src, reduce, include_self, weights=None, omit_nan=False, return_arg=False):
+def _rows(
+    old, dim, keys, src, reduce, include_self, weights=None, omit_nan=False, return_arg=False, parameter=0
+):
     shape = old.shape or (1,)
     terms = _with_length(shape, dim, keys.size)
 
@@ -169,7 +206,7 @@ def _rows(old, dim, keys, src, reduce, include_self, weights=None, omit_nan=Fals
     slots = _slots(shape, dim, np.broadcast_to(_along(keys, dim, len(shape)), terms))
     places = each(_along(np.arange(keys.size), dim, len(shape))) if return_arg else None
     weights = None if weights is None else each(weights)
-    return combine(old, slots, each(src), reduce, include_self, weights, omit_nan, places)
+    return combine(old, slots, each(src), reduce, include_self, weights, omit_nan, places, parameter)
 
 
 def _gathered(src, dim, keys, gather):
@@ -235,6 +272,8 @@ def scatter_add_with_sorted(input, value, sorted_index, pos=None, *, ignore_inde
 def _default_type(reduce, src, weights, tensors):
     real = np.dtype(np.float32 if tensors else np.float64)
     term = src
+    if reduce == "count":
+        return np.int64
     if isinstance(weights, np.ndarray | torch.Tensor):
         pair = [src, host(weights).dtype]
         if is_inexact(pair[0]) != is_inexact(pair[1]):
@@ -245,9 +284,11 @@ def _default_type(reduce, src, weights, tensors):
     elif weights is not None and not is_inexact(src) and np.size(weights):
         kind = np.asarray(weights).dtype.kind
         term = real if kind == "f" else src if kind == "b" or src == np.uint64 else np.dtype(np.int64)
-    if is_inexact(term) or (reduce in ("amin", "amax") and (weights is None or term.kind == "b")):
+    if is_inexact(term) or (
+        reduce in ("amin", "amax", "first", "last") and (weights is None or term.kind == "b")
+    ):
         return term
-    if reduce in ("mean", "logsumexp"):
+    if reduce in ("mean", "logsumexp", "var", "std", "median", "quantile"):
         return real
     return np.int64 if tensors and term != np.uint64 else np.zeros(1, term).sum().dtype
 
@@ -267,7 +308,17 @@ def aggregate(
     dtype=None,
     return_arg=False,
     invalid=None,
+    ddof=0,
+    q=0.5,
 ):
+    if isinstance(reduce, tuple):
+        options = {name: value for name, value in locals().items() if name != "reduce"}
+        plain = {"fill": None, "dtype": None}
+        return tuple(
+            aggregate(reduce=each, **options | (plain if each == "count" else {})) for each in reduce
+        )
+    reduce = {"min": "amin", "max": "amax"}.get(reduce, reduce)
+    parameter = {"var": ddof, "std": ddof, "median": 0.5}.get(reduce, q)
     tensors = _has_tensor(src, index)
     size = _extent(index, ignore_index) if size is None else size
     keys, src = _keys(index, size, ignore_index), host(src)
@@ -276,7 +327,8 @@ def aggregate(
         dtype = _default_type(reduce, src.dtype, weights, tensors)
     if fill is None:
         no_value = np.nan if nan == "omit" and is_inexact(_result_type(dtype)) else 0
-        fill = {"sum": 0, "prod": 1, "logsumexp": -np.inf}.get(reduce, no_value)
+        fill = {"sum": 0, "count": 0, "prod": 1, "logsumexp": -np.inf}.get(reduce, no_value)
+        fill = np.nan if reduce in ("var", "std", "median", "quantile") else fill
     old = np.full(_with_length(src.shape, dim, size), fill, _result_type(dtype))
     if gather is not None:
         keys, src = _gathered(src, dim, keys, gather)
@@ -286,7 +338,30 @@ def aggregate(
         weights = (
             _along(weights, dim, src.ndim) if weights.ndim == 1 else weights.reshape(weights.shape + missing)
         )
-    return _rows(old, dim, keys, src, reduce, False, weights, nan == "omit", return_arg)
+    return _rows(old, dim, keys, src, reduce, False, weights, nan == "omit", return_arg, parameter)
+
+
+@np.errstate(all="ignore")
+def cumsum(src, index, *, size=None, dim=0, nan="propagate", dtype=None, ignore_index=None, invalid=None):
+    dtype = np.dtype(
+        _result_type(dtype or _default_type("sum", host(src).dtype, None, _has_tensor(src, index)))
+    )
+    keys = _keys(index, _extent(index, ignore_index) if size is None else size, ignore_index)
+    terms = np.moveaxis(widen(host(src)) if is_inexact(dtype) else host(src).astype(dtype), dim, 0)
+    terms = np.where(terms != terms, 0, terms) if nan == "omit" and is_inexact(dtype) else terms
+    sums, sizes = np.zeros_like(terms), np.zeros(terms.shape, np.longdouble)
+    for key in np.unique(keys[keys >= 0]):
+        own = terms[keys == key]
+        sums[keys == key] = own.cumsum(0, terms.dtype)
+        sizes[keys == key] = np.abs(own).cumsum(0) * (
+            len(own) * ROUNDING64 if _is_double(dtype) else TOLERANCE
+        )
+    sums, sizes = np.moveaxis(sums, 0, dim), np.moveaxis(sizes, 0, dim)
+    if not is_inexact(dtype):
+        return Expected(sums)
+    expected = Expected(rounded(sums, dtype))
+    expected.wide, expected.slack = sums, np.where(np.isfinite(sums), sizes + np.finfo(np.longdouble).tiny, 0)
+    return expected
 
 
 def take(input, index, *, dim=0, ignore_index=None, invalid=None):

@@ -24,10 +24,10 @@ EXAMPLE = Path(__file__).parents[1] / "examples" / "distributed" / "embedding_gr
 
 
 def _filled(run, batches, *args, **options):
-    """Every other batch goes by way of a second accumulator, and a pickle."""
+    """The later batches go by way of a second accumulator, and a pickle."""
     totals = [kf.Accumulator(*args, **options) for _ in range(2)]
     for number, batch in enumerate(batches):
-        run(totals[number % 2].add, *batch)
+        run(totals[2 * number >= len(batches)].add, *batch)
     totals[0].merge(pickle.loads(pickle.dumps(totals[1])))
     return totals[0]
 
@@ -39,7 +39,9 @@ def _cut(*arrays, at):
 @pytest.mark.parametrize(
     ("reduce", "dtype", "options"),
     [
-        *((reduce, "float32", {}) for reduce in (*REDUCTIONS, "logsumexp")),
+        *((reduce, "float32", {}) for reduce in (*REDUCTIONS, "logsumexp", "count", "first")),
+        ("std", "float32", {"ddof": 1, "nan": "omit"}),
+        ("last", "int8", {"fill": 3}),
         ("mean", "float16", {"nan": "omit"}),
         ("mean", "complex64", {"fill": 3}),
         ("mean", "int64", {"dtype": "int64"}),
@@ -69,6 +71,16 @@ def test_exact_in_any_batches(dtype, data, reduce, cuts, weighted):
         lambda add, *batch: add(*batch), _cut(*arrays, at=sorted(cuts)), 3 * size, reduce, exact=True
     )
     assert_same(total.result(), rationals.aggregate(src, index, reduce, 3 * size, *arrays[2:]))
+
+
+def test_a_variance_is_stable_between_batches(rng):
+    src, index = 1e15 + rng.normal(size=900), draw_index(rng, 900, 3)
+    total = _filled(lambda add, *batch: add(*batch), _cut(src, index, at=[1, 2, 500]), 3, "var", ddof=1)
+    reference.check(total.result(), reference.aggregate(src, index, "var", ddof=1))
+    with pytest.raises(ValueError, match="ddof is 1, but the other is 0"):
+        total.merge(kf.Accumulator(3, "var"))
+    with pytest.raises(ValueError, match="needs all terms at once"):
+        kf.Accumulator(3, "median")
 
 
 def test_a_product_does_not_overflow_between_batches():

@@ -95,12 +95,12 @@ def test_a_column_is_read_exactly(kind, put):
 
 @pytest.mark.parametrize("first", [BIG, 0.5])
 @pytest.mark.parametrize("kind", [*NULLABLE, "pandas arrow"])
-def test_a_null_is_refused(kind, first):
+def test_a_null_that_cannot_be_left_out_is_refused(kind, first):
     column = COLUMNS[kind]([BIG, None])
     if first != BIG:
         column = [COLUMNS[kind]([1, 2]), column]  # rows of a list
-    with pytest.raises(TypeError, match=r"src(\[1\])? has null entries.* fill"):
-        kf.aggregate(column, [0, 0], "amax")
+    with pytest.raises(TypeError, match=r"input(\[1\])? has null entries.* fill"):
+        kf.take(column, [0, 0])
 
 
 @pytest.mark.parametrize(
@@ -121,8 +121,8 @@ def test_tables(kind):
     for big in (BIG, 2**63 - 1):
         with pytest.raises(TypeError, match="column 0 of src would be rounded to float64"):
             total(a=[big, 0], b=[0.5, 2.0])
-    with pytest.raises(TypeError, match="column 1 of src has null entries"):
-        total(a=[1, 2], b=[0.5, None])
+    with pytest.raises(TypeError, match="column 1 of input has null entries"):
+        kf.take(TABLES[kind]({"a": [1, 2], "b": [0.5, None]}), [0])
     with pytest.raises(TypeError, match="column 1 of src must hold numbers"):
         total(a=[1, 2], b=["x", "y"])
 
@@ -177,7 +177,7 @@ REFUSED = {
 def test_what_would_be_dropped_is_refused(kind, put):
     value, message = REFUSED[kind]
     for call in (
-        lambda: kf.aggregate(value, put(PAIRS)),
+        lambda: (kf.take if kind in ("masked", "masked when read") else kf.aggregate)(value, put(PAIRS)),
         lambda: kf.aggregate(put(PAIRS), value),
         lambda: kf.bincount(put(PAIRS), value),
     ):
@@ -195,9 +195,8 @@ def test_a_column_type_of_another_package_is_refused():
 
 def test_a_compiled_call_drops_no_mask():
     total = torch.compile(lambda index, src: kf.aggregate(src, index, size=2), backend="eager")
-    for value in (HOLED, Variable(HOLED), pd.array([1, None, 3, 4])):
-        with pytest.raises(TypeError, match="would be misread"):
-            total(torch.tensor(PAIRS), value)
+    for value in (Variable(HOLED), pd.array([1, None, 3, 4])):
+        assert total(torch.tensor(PAIRS), value).tolist() == [1, 7]
 
 
 @pytest.mark.parametrize(

@@ -57,11 +57,15 @@ def _call(reduce):
     """The operator for the reduction, and its arguments beside the index and the source."""
     if REDUCTIONS[reduce].overwrites:
         return lambda run, index, src: run(kf.scatter, src[:5] * 0, 0, index, src)
-    return lambda run, index, src: run(kf.aggregate, src, index[:, 0], reduce, size=5, fill=0)
+    options = {"size": 5, "fill": 0} | ({"q": 0.3} if reduce == "quantile" else {})
+    return lambda run, index, src: run(kf.aggregate, src, index[:, 0], reduce, **options)
 
 
 @pytest.mark.parametrize("reduce", PUBLIC)
 def test_every_reduction_on_every_back_end(forced, rng, reduce):
+    facts = REDUCTIONS[reduce]
+    if forced.strategy and facts.is_statistic and (forced.device or not facts.deviates):
+        pytest.skip("it is made of other problems, which choose their own strategies")
     _call(reduce)(forced.check, draw_index(rng, (12, 2), 5), draw(rng, (12, 2), "float32", reduce))
 
 
@@ -73,7 +77,7 @@ def test_every_reduction_has_a_plan_on_every_chip(chip, reduce):
     assert explained.plan.recipe.steps
 
 
-@pytest.mark.parametrize("reduce", PUBLIC)
+@pytest.mark.parametrize("reduce", [name for name in PUBLIC if not REDUCTIONS[name].counts])
 @pytest.mark.parametrize("place", [TORCH_CPU, *TRITON], ids=str)
 def test_every_reduction_has_its_own_gradient(place, rng, reduce):
     index, src = place.put((draw_index(rng, (6, 1), 3), np.float64(draw(rng, (6, 1)))))

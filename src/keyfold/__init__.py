@@ -8,6 +8,7 @@ from keyfold.ops.accumulator import Accumulator
 from keyfold.ops.aggregate import aggregate, take
 from keyfold.ops.at import at
 from keyfold.ops.bincount import bincount
+from keyfold.ops.cumsum import cumsum
 from keyfold.ops.elements import (
     scatter,
     scatter_,
@@ -42,6 +43,7 @@ __all__ = [
     "aggregate",
     "at",
     "bincount",
+    "cumsum",
     "explain",
     "get_num_threads",
     "group",

@@ -18,13 +18,14 @@ from dask.core import flatten
 from numpy import ndarray
 
 from keyfold.arrays import Array, Shape, ndarrays
-from keyfold.arrays.layout import replace_axis
 from keyfold.core import exact, settings, states
 from keyfold.core.dispatch import execute, in_batches
 from keyfold.core.dtypes import INT64
 from keyfold.core.problem import Fresh, Histogram, Index, Problem, Scatter, indices_of, keys_of
-from keyfold.core.reductions import accumulator_type, term_type
+from keyfold.core.reductions import REDUCTIONS, accumulator_type, term_type
 from keyfold.core.states import State
+from keyfold.ops.arguments import flattened
+from keyfold.ops.terms import with_one_axis
 
 _FAN_IN = 8  # given to Dask, whose default can be configured; the tree's shape fixes the bits
 _CHECKED = "keyfold-check"
@@ -120,14 +121,22 @@ def _count_chunk(problem: Histogram, *arrays: ndarray) -> State:
 
 def _scatter(problem: Scatter) -> da.Array:
     dim, data = problem.dim, [problem.src] + [problem.weights] * (problem.weights is not None)
-    operands = [(keys_of(problem.index), (dim,)), *((array, tuple(range(array.ndim))) for array in data)]
+    facts, dims = REDUCTIONS[problem.reduce], tuple(range(dim, dim + len(problem.index.shape)))
+    if facts.ranks:
+        raise TypeError(f"reduce={problem.reduce!r} needs all terms at once, so it takes no Dask arrays")
+    operands = [(keys_of(problem.index), dims), *((array, tuple(range(array.ndim))) for array in data)]
+    if facts.by_position:  # the chunks must come in the order of the entries
+        chunks = _common_chunks(operands)
+        if any(len(chunks[axis]) > 1 for axis in dims[1:]):
+            raise TypeError(f"reduce={problem.reduce!r} needs one chunk along each later axis of the index")
     like = replace(problem, index=replace(problem.index, values=None), src=None, weights=None)
-    return _reduce(functools.partial(_reduce_chunk, like), operands, (dim,), like, [like.index.size], dim)
+    return _reduce(functools.partial(_reduce_chunk, like), operands, dims, like, [like.index.size], dim)
 
 
 def _reduce_chunk(like: Scatter, keys: ndarray, src: ndarray, weights: ndarray | None = None) -> State:
-    src = np.broadcast_to(src, replace_axis(src.shape, like.dim, len(keys)))
-    index: Index = replace(like.index, values=keys, shape=keys.shape)
+    src = np.broadcast_to(src, (*src.shape[: like.dim], *keys.shape, *src.shape[like.dim + keys.ndim :]))
+    src, weights = (with_one_axis(ndarrays, each, like.dim, keys.shape) for each in (src, weights))
+    index: Index = flattened(replace(like.index, values=keys, shape=keys.shape))
     return states.state_of(_execute, replace(like, index=index, src=src, weights=weights))
 
 

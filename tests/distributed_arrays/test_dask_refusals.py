@@ -40,6 +40,13 @@ REFUSED = {
         TypeError,
         lambda: kf.bincount(INDEX.map_blocks(np.ma.array, meta=np.ma.array(KEYS)), length=4),
     ),
+    "'median' needs all terms at once": (TypeError, lambda: kf.aggregate(SRC, INDEX, "median", size=4)),
+    "src is a lazy array": (TypeError, lambda: kf.cumsum(SRC, KEYS)),
+    "the key is a lazy array": (TypeError, lambda: kf.group_by(INDEX)),
+    "masked entries are not supported": (
+        TypeError,
+        lambda: kf.aggregate(np.ma.masked_equal(KEYS, 1), INDEX, size=4),
+    ),
     "must hold integers": (TypeError, lambda: kf.bincount(SRC, length=4)),
     "9 entries, but there are 10": (ValueError, lambda: kf.aggregate(SRC, INDEX[1:], size=4)),
 }

@@ -43,7 +43,7 @@ def check(function, *args, **kwargs):
 @pytest.mark.parametrize(
     ("reduce", "dtype"),
     [
-        *((reduce, "float32") for reduce in (*REDUCTIONS, "logsumexp")),
+        *((reduce, "float32") for reduce in (*REDUCTIONS, "logsumexp", "count", "std", "first", "last")),
         ("amax", "int8"),
         ("mean", "complex64"),
         ("sum", "bool"),
@@ -51,6 +51,24 @@ def check(function, *args, **kwargs):
 )
 def test_reductions(reduce, dtype, rng):
     check(kf.aggregate, draw(rng, ENTRIES, dtype, reduce), draw_index(rng, ENTRIES, SIZE), reduce, size=SIZE)
+
+
+def test_statistics_over_a_label_image(rng):
+    src, labels, area = 1e9 + draw(rng, (3, 5, 4), "float64"), draw_index(rng, (5, 4), 3), np.ones((5, 4))
+    for names, chunks in ((("count", "mean", "var"), 2), (("first", "last"), (2, 2, 4))):
+        options = {"size": 3, "dim": 1, "ddof": 1, "weights": area}
+        results = da.compute(*kf.aggregate(lazy(src, chunks), labels, names, **options))
+        np.testing.assert_allclose(results, kf.aggregate(src, labels, names, **options), 1e-12)
+    with pytest.raises(TypeError, match="one chunk along each later axis"):
+        kf.aggregate(lazy(src), labels, "first", size=3, dim=1)
+    labels[3, 2] = 7
+    with pytest.raises(IndexError, match=r"index\[3, 2\] = 7"):
+        kf.aggregate(lazy(src), labels, size=3, dim=1).compute()
+
+
+def test_keyed_groups_beside_a_lazy_source(rng):
+    src, groups = draw(rng, ENTRIES), kf.group_by(rng.integers(0, 5, ENTRIES) << 40)
+    assert np.array_equal(kf.aggregate(lazy(src), groups, "max").compute(), kf.aggregate(src, groups, "max"))
 
 
 def test_weighted_rows_along_an_inner_axis(rng):

@@ -43,8 +43,8 @@ def _filled(value: Any) -> tuple[Any, Any]:
         value = foreign.decoded(value)
         value = value.cast("float64") if value.type == "null" else value
         return _filled_column(value, np.asarray(value.is_null()), value.fill_null)
-    if not isinstance(value, ndarray) and hasattr(type(value), "__array__"):
-        return _filled(np.asanyarray(value))
+    if hasattr(type(value), "__array__") and isinstance(masked := np.asanyarray(value), np.ma.MaskedArray):
+        return _filled(masked)
     return value, None
 
 

@@ -9,12 +9,13 @@ from keyfold import backends
 from keyfold.arrays import Array, Library, is_array, library, unbroadcast
 from keyfold.arrays.layout import byte_range, overlaps_itself, replace_axis
 from keyfold.backends import Backend
-from keyfold.core import exact, lowering, settings, softmax
-from keyfold.core.dtypes import INT64, DType
+from keyfold.core import exact, lowering, settings, softmax, statistics
+from keyfold.core.dtypes import BOOL, INT64, DType
 from keyfold.core.errors import MAX_SIZE, BadData, diagnose
 from keyfold.core.forks import between_forks
 from keyfold.core.problem import (
     MAX_BINS,
+    Cumsum,
     Dots,
     Extent,
     Fresh,
@@ -25,6 +26,7 @@ from keyfold.core.problem import (
     Ravel,
     Scatter,
     Softmax,
+    Summary,
     Take,
     held_array,
     indices_of,
@@ -35,6 +37,8 @@ from keyfold.core.spec import Buffers
 from keyfold.groups import Groups
 from keyfold.prepared.calls import prepared
 from keyfold.prepared.symbols import greatest
+
+_SPARSE_RATIO = 16  # groups an entry, beyond which a table of them all costs more than sorting the keys
 
 
 def solve(lib: Library, problem: Problem, *data: Array) -> Any:
@@ -90,7 +94,71 @@ def _unforced(problem: Problem) -> Any:
         return execute(problem)
 
 
+def _composition(backend: Backend, problem: Scatter) -> Callable[..., Any] | None:
+    """What makes a statistic of other problems, if the back end has no kernel for it as it stands."""
+    facts = REDUCTIONS[problem.reduce]
+    if facts.counts or facts.by_position:
+        return statistics.count if facts.counts else statistics.end
+    if facts.deviates and not backend.SUMMARISES:
+        return statistics.deviation
+    if not facts.ranks:
+        return None
+    if problem.gather or problem.weights is not None or not isinstance(problem.index.values, Groups):
+        return statistics.in_runs
+    return None if backend.SUMMARISES else statistics.quantile_by_sorting
+
+
+def _may_share_a_pass(backend: Backend, problem: Scatter) -> bool:
+    """Whether it is a plain statistic of single numbers, with enough terms to pay for a table."""
+    facts, index, src = REDUCTIONS[problem.reduce], problem.index, problem.src
+    if not backend.SUMMARISES or settings.current.get().strategy or facts.ranks or facts.by_position:
+        return False
+    if src.ndim > 1 or problem.gather or problem.weights is not None:
+        return False
+    result, is_in_order = (
+        problem.target.dtype,
+        isinstance(index.values, Groups) and index.values._order is None,
+    )
+    if {result.kind, library(src).dtype_of(src).kind} & {"c"} or result is BOOL or is_in_order:
+        return False
+    return not (facts.is_linear and _wants_exact(index, result)) and 0 < index.size <= 2 * index.entries()
+
+
+def _summary(lib: Library, backend: Backend, problem: Summary) -> tuple[Array, ...]:
+    shares = [_may_share_a_pass(backend, each) for each in problem.scatters]
+    shared = [each for each, may in zip(problem.scatters, shares, strict=True) if may]
+    found = iter(_in_one_pass(lib, backend, shared) if len(shared) > 1 else ())
+    pairs = zip(problem.scatters, shares, strict=True)
+    return tuple(
+        next(found) if may and len(shared) > 1 else _scatter(lib, backend, each) for each, may in pairs
+    )
+
+
+def _in_one_pass(lib: Library, backend: Backend, scatters: list[Scatter]) -> list[Array]:
+    lowered = lowering.summary(lib, scatters)
+    overflowed, pairs = _run(backend, lowered), zip(scatters, lowered[1][0].outs, strict=True)
+    return [
+        _scatter(lib, backend, each) if overflowed and REDUCTIONS[each.reduce].is_linear else out
+        for each, out in pairs
+    ]
+
+
+def _cumsum(lib: Library, backend: Backend, problem: Cumsum) -> Array:
+    if not backend.SUMMARISES:
+        return lib.step(statistics.cumsum_by_doubling, _unforced, problem)
+    if problem.index.size > _SPARSE_RATIO * problem.index.entries() + 1:
+        return lib.step(statistics.compact_cumsum, _unforced, problem)
+    out = lib.empty(problem.src, problem.src.shape, problem.dtype)
+    _run(backend, lowering.cumsum(lib, problem, out))
+    return out
+
+
 def _scatter(lib: Library, backend: Backend, problem: Scatter) -> Any:
+    if REDUCTIONS[problem.reduce].is_statistic:
+        if compose := _composition(backend, problem):
+            return lib.step(compose, _unforced, problem)
+        if _may_share_a_pass(backend, problem):  # which keeps the moments of a key in one place
+            return _in_one_pass(lib, backend, [problem])[0]
     target = problem.target
     result = target.dtype if type(target) is Fresh else lib.dtype_of(target)
     is_exact = REDUCTIONS[problem.reduce].is_linear and _wants_exact(problem.index, result)
@@ -260,6 +328,8 @@ def _group(lib: Library, backend: Backend, problem: Group) -> Groups:
 
 _SOLVERS: dict[type, Callable[[Library, Backend, Any], Any]] = {
     Scatter: _scatter,
+    Summary: _summary,
+    Cumsum: _cumsum,
     Take: _take,
     Softmax: _softmax,
     Dots: _dots,

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from keyfold.arrays import Array, Library, ndarrays
 from keyfold.core.axes import Axes, merge_axes
 from keyfold.core.dtypes import INT64, position_type
-from keyfold.core.problem import Dots, Fresh, Histogram, Index, Scatter, Take, held_array, keys_of
-from keyfold.core.reductions import fill_is_identity, on_type, term_type
-from keyfold.core.spec import Buffers, GroupsSpec, IndexSpec, Operand, Spec, dense, flat
+from keyfold.core.problem import Cumsum, Dots, Fresh, Histogram, Index, Scatter, Take, held_array, keys_of
+from keyfold.core.reductions import REDUCTIONS, fill_is_identity, on_type, term_type
+from keyfold.core.spec import Buffers, GroupsSpec, IndexSpec, Operand, Spec, Statistic, dense, flat
 from keyfold.groups import Groups
 
 Lowered: TypeAlias = tuple[Spec, list[Buffers]]  # several if an axis is looped over
@@ -64,6 +64,8 @@ def scatter(lib: Library, problem: Scatter, out: Array, arg: Array, zeroed: bool
         return_arg=problem.return_arg,
         exact=arg is not None and not problem.return_arg,
         zeroed=zeroed,
+        ddof=_ddof(problem),
+        q=problem.parameter if problem.parameter and REDUCTIONS[reduce].ranks else 0,
     )
     buffers = Buffers(lib, indices, out, problem.src, base, weights, arg, rows)
     if groups:
@@ -71,12 +73,47 @@ def scatter(lib: Library, problem: Scatter, out: Array, arg: Array, zeroed: bool
     return spec, _slices(axes, buffers._replace(gather_groups=gather and gather.values))
 
 
+def _ddof(problem: Scatter) -> int:
+    return int(problem.parameter) if problem.parameter and REDUCTIONS[problem.reduce].deviates else 0
+
+
+def summary(lib: Library, scatters: Sequence[Scatter]) -> Lowered:
+    first, targets = scatters[0], [each.target for each in scatters]
+    keys, src = keys_of(first.index), lib.dtype_of(first.src)
+    outs = tuple(lib.empty(keys, target.shape, target.dtype) for target in targets)
+    statistics = (
+        Statistic(each.reduce, term_type(each.reduce, target.dtype, src), target.dtype)
+        for each, target in zip(scatters, targets, strict=True)
+    )
+    spec = _of_keys(
+        "summary",
+        lib,
+        [first.index],
+        [keys],
+        out=dense(targets[0].dtype),
+        src=_rows(keys).operand(lib.layout(first.src)),
+        statistics=tuple(statistics),
+        fills=tuple(lib.bits(_constant(target.fill), target.dtype)[0] for target in targets),
+        omit_nan=first.omit_nan and src.inexact,
+        ddof=max(map(_ddof, scatters)),
+    )
+    return spec, [Buffers(lib, (keys,), src=first.src, outs=outs)]
+
+
+def cumsum(lib: Library, problem: Cumsum, out: Array) -> Lowered:
+    return _along_entries("cumsum", lib, problem, out, reverse=problem.reverse)
+
+
 def take(lib: Library, problem: Take, out: Array) -> Lowered:
+    return _along_entries("take", lib, problem, out)
+
+
+def _along_entries(kind: str, lib: Library, problem: Take | Cumsum, out: Array, **fields: Any) -> Lowered:
     keys = keys_of(problem.index)
     layouts = [lib.layout(array) for array in (out, problem.src, keys)]
     axes = merge_axes(problem.dim, *layouts)
     to, src, values = map(axes.operand, layouts)
-    spec = _spec("take", lib, axes, [(problem.index, values)], out=to, src=src)
+    spec = _spec(kind, lib, axes, [(problem.index, values)], out=to, src=src, **fields)
     return spec, _slices(axes, Buffers(lib, (keys,), out, problem.src))
 
 

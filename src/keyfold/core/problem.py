@@ -73,7 +73,26 @@ class Scatter:
     gather: Index | None = None  # 1-D, and only beside a 1-D index
     weights: Array = None  # of the rank of `src`; each axis has the terms' length or 1
     omit_nan: bool = False  # only for a `Fresh` target; an output left with no term is empty
-    return_arg: bool = False  # only for a `Fresh` target, with amin or amax; see also `KEEPS_EXPONENTS`
+    return_arg: bool = False  # only for a `Fresh` target, where one term wins; see also `KEEPS_EXPONENTS`
+    parameter: float | None = None  # the `ddof` of a variance, or the `q` of a quantile
+
+
+@dataclass(slots=True)
+class Summary:
+    """The tuple of the results of `scatters`, which differ only in the reduction and its `Fresh` target."""
+
+    scatters: tuple[Scatter, ...]
+
+
+@dataclass(slots=True)
+class Cumsum:
+    """For each entry along `dim`, the sum of its group's terms up to its own; 0 for a dropped entry."""
+
+    src: Array
+    dim: int
+    index: Index  # 1-D
+    dtype: DType
+    reverse: bool = False  # from its own term on
 
 
 @dataclass(slots=True)
@@ -151,7 +170,7 @@ class Group:
     index: Index
 
 
-Problem: TypeAlias = Scatter | Take | Softmax | Dots | Histogram | Ravel | Extent | Group
+Problem: TypeAlias = Scatter | Summary | Cumsum | Take | Softmax | Dots | Histogram | Ravel | Extent | Group
 
 
 def own_index(keys: Array, size: int, exact: bool = False) -> Index:
@@ -164,6 +183,8 @@ def indices_of(problem: Problem) -> tuple[Index, ...]:
         return (problem.index,) if problem.gather is None else (problem.index, problem.gather)
     if isinstance(problem, Histogram):
         return problem.inputs
+    if isinstance(problem, Summary):
+        return indices_of(problem.scatters[0])
     return problem.indices if isinstance(problem, Ravel) else (problem.index,)
 
 

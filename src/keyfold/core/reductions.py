@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from keyfold.core.dtypes import (
     BOOL,
@@ -34,7 +35,17 @@ class Reduction:
     is_linear: bool = False  # a sum, perhaps divided afterwards
     is_own_state: bool = False  # more terms can join a finished result
     has_exponent: bool = False  # a partial result may leave the type's range although the whole does not
-    is_internal: bool = False  # it only serves a derivative, on a back end that has it
+    is_internal: bool = False  # it only serves another, or a derivative on a back end that has it
+    counts: bool = False  # the result is the number of terms
+    deviates: bool = False  # it measures the terms' spread, and has a `ddof`
+    takes_root: bool = False
+    by_position: str = ""  # the reduction of the terms' positions that finds the winner
+    ranks: bool = False  # it needs all terms at once, so partial results cannot be merged
+
+    @property
+    def is_statistic(self) -> bool:
+        """Whether it makes only new arrays, and devices compose it from other problems."""
+        return self.counts or self.deviates or self.ranks or bool(self.by_position)
 
     @property
     def picks(self) -> bool:
@@ -43,14 +54,15 @@ class Reduction:
 
     @property
     def can_be_exact(self) -> bool:
-        return self.is_linear or self.selects
+        return self.is_linear or self.selects or self.counts or self.ranks
 
     @property
     def wraps(self) -> bool:
         """Whether integer terms may wrap first, and give what wrapping last would."""
-        return not (self.compares or self.divides)
+        return not (self.compares or self.divides or self.by_position)
 
 
+_OF_REALS: dict[str, Any] = {"fill": math.nan, "compares": True, "needs_floats": True}
 REDUCTIONS = {
     reduction.name: reduction
     for reduction in (
@@ -60,6 +72,16 @@ REDUCTIONS = {
         Reduction("amin", math.inf, "amin", selects=True, compares=True, is_own_state=True),
         Reduction("amax", -math.inf, "amax", selects=True, compares=True, is_own_state=True),
         Reduction("logsumexp", -math.inf, "logsumexp", fill=-math.inf, compares=True, needs_floats=True),
+        Reduction("count", 0, "sum", counts=True),
+        Reduction("var", math.nan, "var", deviates=True, **_OF_REALS),
+        Reduction("std", math.nan, "var", deviates=True, takes_root=True, **_OF_REALS),
+        Reduction("first", math.nan, "first", selects=True, by_position="amin"),
+        Reduction("last", math.nan, "last", selects=True, by_position="amax"),
+        Reduction("median", math.nan, "", ranks=True, **_OF_REALS),
+        Reduction("quantile", math.nan, "", ranks=True, **_OF_REALS),
+        # The two terms between which a quantile lies.
+        Reduction("lower", math.nan, "", ranks=True, selects=True, is_internal=True),
+        Reduction("higher", math.nan, "", ranks=True, selects=True, is_internal=True),
         Reduction("replace", 0, "replace", selects=True, overwrites=True),
         # Of complex terms: the greatest real part, and the sum of the imaginary parts that come with it.
         Reduction("tally", -math.inf, "tally", is_internal=True),
@@ -69,7 +91,10 @@ REDUCTIONS = {
 AGGREGATIONS = tuple(
     name for name, facts in REDUCTIONS.items() if not (facts.overwrites or facts.is_internal)
 )
-SCATTER_REDUCTIONS = tuple(name for name in AGGREGATIONS if not REDUCTIONS[name].needs_floats)
+SCATTER_REDUCTIONS = tuple(
+    name for name in AGGREGATIONS if not (REDUCTIONS[name].needs_floats or REDUCTIONS[name].is_statistic)
+)
+ALIASES = {"min": "amin", "max": "amax"}  # in `aggregate`
 
 
 def on_type(reduce: str, result: DType) -> str:
@@ -84,6 +109,8 @@ def term_type(reduce: str, result: DType, src: DType, weights: DType | None = No
     only if they are merely compared or copied.
     """
     facts, fits = REDUCTIONS[reduce], weights is None and is_lossless(src, result)
+    if facts.counts:  # only to tell which terms are NaN
+        return src if weights is None else COMPLEX128 if "c" in (src.kind, weights.kind) else FLOAT64
     if not result.inexact:
         if fits or result is BOOL or facts.wraps:
             return result

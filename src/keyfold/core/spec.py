@@ -57,6 +57,12 @@ class GroupsSpec(NamedTuple):
     order: DType | None  # None for segments
 
 
+class Statistic(NamedTuple):
+    reduce: str
+    term: DType
+    out: DType
+
+
 @dataclass(frozen=True)
 class Spec:
     """A problem over three axes: `batch` and `width` are its fibers, and `entries` lie along `dim`.
@@ -65,6 +71,8 @@ class Spec:
     |---|---|
     | scatter | Every output, or in place the touched ones; and `arg`, which is laid out as `out` and all -1 |
     | histogram | The same, for a sum of ones or of `src`, which need be only as accurate as its terms |
+    | summary | Each of `outs`, with one of the `statistics` of the 1-D `src` |
+    | cumsum | Each row of `out`, with its group's sum so far |
     | take | Each row of `out`, from the row of `src` that the index names |
     | spread | Each row of `out`, by the `formula` from that row of `src`, `weights` and `base` |
     | dots | For each entry and batch, the row of `src` by the index times that of `weights` by `gather` |
@@ -98,6 +106,10 @@ class Spec:
     return_arg: bool = False
     exact: bool = False  # give the correctly rounded sum; or else NaN, and set the one word of `arg`
     ddof: int = 0
+    q: float = 0
+    statistics: tuple[Statistic, ...] = ()
+    fills: tuple[int, ...] = ()  # the bits of each statistic's
+    reverse: bool = False  # a running sum starts at the last entry
     formula: str = ""  # a key of `softmax.FORMULAS`
     zeroed: bool = False  # `out` arrives full of zeros, which is the fill
     measures: bool = False  # `size` is a guess: find the extent of the index too
@@ -156,6 +168,7 @@ class Buffers(NamedTuple):
     order: Array = None
     groups: Groups | None = None
     gather_groups: Any = None  # if the spec says that `gather` is a `Groups`
+    outs: tuple[Array, ...] = ()
 
     def keys(self, spec: Spec) -> tuple[Array, ...]:
         """The indices as plain arrays, which segments have to make."""

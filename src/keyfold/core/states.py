@@ -5,16 +5,18 @@ A state is a few named arrays. The kernels reduce them, so that zeros, NaN and i
 | Name | For each output |
 |---|---|
 | "count" | Its terms; absent where a plain "total" needs no more to be the result |
-| "total" | Their wide result, if neither of the next two is used |
+| "total" | Their wide result, unless digits or moments stand for it |
 | a place, as an int | In an exact sum or an integer mean: the sum of their digits; see `digits` |
 | "rises", "falls" | In an exact sum: the terms that are +inf and -inf. NaN counts as both. |
+| "origin", "offset", "squares" | In a variance: see `moments` |
 | "exponent" | In a floating product: the power of two that "total" lacks |
 
 The arrays of an exact complex sum have a last axis for the two parts.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -22,29 +24,17 @@ import numpy as np
 
 from keyfold import backends
 from keyfold.arrays import Array, library
-from keyfold.arrays.layout import replace_axis
-from keyfold.core import digits
-from keyfold.core.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
-from keyfold.core.problem import Fresh, Problem, Scatter, held_array, own_index
-from keyfold.core.reductions import REDUCTIONS, accumulator_type, fill_is_identity, on_type, term_type
+from keyfold.core import digits, moments, statistics
+from keyfold.core.dtypes import COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
+from keyfold.core.problem import Fresh, Scatter, Take, held_array, own_index
+from keyfold.core.reductions import REDUCTIONS, accumulator_type, fill_is_identity, on_type
+from keyfold.core.statistics import Solver, result_of, term_of
 
-Solver: TypeAlias = Callable[[Problem], Any]
 State: TypeAlias = dict[Any, Array]
 
 
 def is_exact_sum(problem: Scatter) -> bool:
-    return problem.index.exact and REDUCTIONS[problem.reduce].is_linear and _result(problem).inexact
-
-
-def _result(problem: Scatter) -> DType:
-    target = problem.target
-    return target.dtype if type(target) is Fresh else library(target).dtype_of(target)
-
-
-def term_of(problem: Scatter) -> DType:
-    lib, result = library(problem.src), _result(problem)
-    given = (lib.dtype_of(each) for each in (problem.src, problem.weights) if each is not None)
-    return term_type(on_type(problem.reduce, result), result, *given)
+    return problem.index.exact and REDUCTIONS[problem.reduce].is_linear and result_of(problem).inexact
 
 
 def _identity(reduce: str, dtype: DType) -> float:
@@ -56,17 +46,14 @@ def _identity(reduce: str, dtype: DType) -> float:
 
 def blank(like: Scatter, name: Any, rows: Array) -> Array:
     """The array `name` of a state with no terms, of which `rows` are some along the first axis."""
-    dtype, merge = _type_of(rows), REDUCTIONS[on_type(like.reduce, _result(like))].merge
-    value = _identity(merge, dtype) if name == "total" else 0
+    dtype, merge = _type_of(rows), REDUCTIONS[on_type(like.reduce, result_of(like))].merge
+    value = _identity(merge, dtype) if name == "total" and not REDUCTIONS[merge].by_position else 0
     return library(rows).full(rows, (like.index.size, *rows.shape[1:]), value, dtype)
 
 
 def _reduced(solve: Solver, problem: Scatter, reduce: str, dtype: DType, **changes: Any) -> Any:
     """The problem with another reduction, in which an empty output is the identity."""
-    problem = replace(problem, reduce=reduce, include_self=False, **changes)
-    shape = replace_axis(problem.src.shape, problem.dim, problem.index.size)
-    index = replace(problem.index, exact=False)
-    return solve(replace(problem, target=Fresh(shape, dtype, _identity(reduce, dtype)), index=index))
+    return statistics.reduced(solve, problem, reduce, dtype, _identity(reduce, dtype), **changes)
 
 
 def _summed(solve: Solver, problem: Scatter, integers: Array) -> Array:
@@ -75,11 +62,13 @@ def _summed(solve: Solver, problem: Scatter, integers: Array) -> Array:
 
 @np.errstate(all="ignore")
 def state_of(solve: Solver, problem: Scatter) -> State:
-    """Of a problem with an index of rows, and with no `gather` and no old values."""
-    lib, result, term = library(problem.src), _result(problem), term_of(problem)
+    """Of a problem with no `gather` and no old values."""
+    lib, result, term = library(problem.src), result_of(problem), term_of(problem)
     reduce = on_type(problem.reduce, result)
     facts = REDUCTIONS[reduce]
     wide = term if lib.device_type(problem.src) == "npu" else accumulator_type(reduce, term)
+    if facts.is_statistic:
+        return _statistic_state(solve, problem, wide)
     is_plain = not (is_exact_sum(problem) or (facts.has_exponent and result.inexact))
     if is_plain and fill_is_identity(reduce, problem.target.fill):
         return {"total": _reduced(solve, problem, facts.merge, wide)}
@@ -96,6 +85,43 @@ def state_of(solve: Solver, problem: Scatter) -> State:
     return state | {"total": _reduced(solve, checked, facts.merge, wide)}
 
 
+def _statistic_state(solve: Solver, problem: Scatter, wide: DType) -> State:
+    lib, facts = library(problem.src), REDUCTIONS[problem.reduce]
+    if facts.counts:
+        return {"count": statistics.reduced(solve, problem, problem.reduce, INT64, 0)}
+    problem = statistics.with_terms(solve, problem)
+    count, checked = statistics.counts(solve, problem), replace(problem.index, invalid="skip")
+
+    def of(reduce: str, dtype: DType, **changes: Any) -> Array:
+        return statistics.reduced(solve, problem, reduce, dtype, 0, index=checked, parameter=None, **changes)
+
+    if facts.by_position:
+        return {"count": count, "total": of(problem.reduce, result_of(problem))}
+    origin = of("amax", wide)
+    offset = of("mean", wide, src=lib.cast(problem.src, wide) - solve(Take(origin, problem.dim, checked)))
+    return dict(
+        zip(moments.NAMES, (count, origin, offset, of("var", wide) * lib.cast(count, wide)), strict=True)
+    )
+
+
+def _moments(state: State) -> list[Array]:
+    count, *others = (state[name] for name in moments.NAMES)
+    return [library(count).cast(count, _type_of(others[0])), *others]
+
+
+def _merged_statistics(reduce: str, earlier: State, later: State) -> State:
+    facts, count, where = (
+        REDUCTIONS[reduce],
+        earlier["count"] + later["count"],
+        library(later["count"]).xp.where,
+    )
+    if facts.deviates:
+        merged = moments.merged(where, _moments(earlier), _moments(later))
+        return dict(zip(moments.NAMES, merged, strict=True)) | {"count": count}
+    winner, other = (earlier, later) if facts.by_position == "amin" else (later, earlier)
+    return {"count": count, "total": where(winner["count"] > 0, winner["total"], other["total"])}
+
+
 def _products(problem: Scatter, dtype: DType) -> Array:
     cast = library(problem.src).cast
     return (
@@ -107,13 +133,12 @@ def _products(problem: Scatter, dtype: DType) -> Array:
 
 def counts_of(solve: Solver, problem: Scatter) -> Array:
     """It is also the pass that checks the index."""
-    src, dim, lib = problem.src, problem.dim, library(problem.src)
-    if problem.omit_nan and _result(problem).inexact:
+    lib = library(problem.src)
+    if problem.omit_nan and result_of(problem).inexact:
         term, isnan = term_of(problem), lib.xp.isnan
         nan = isnan(_parts(problem)).any(-1) if term.kind == "c" else isnan(_products(problem, term))
         return _summed(solve, problem, ~nan)
-    shape = tuple(length if axis == dim else 1 for axis, length in enumerate(src.shape))
-    return _summed(solve, problem, lib.broadcast(lib.scalar(src, True, BOOL), shape))
+    return statistics.counts(solve, replace(problem, omit_nan=False))
 
 
 def _with_exponent(solve: Solver, problem: Scatter, wide: DType, touched: Any) -> State:
@@ -174,7 +199,7 @@ def exactly_rounded(
     specials: State, sums: Iterable[tuple[int, Array]], counts: Array, like: Scatter
 ) -> Array:
     """`counts` has the outputs' rank; `like` gives their shape, type and reduction."""
-    lib, result = library(counts), _result(like)
+    lib, result = library(counts), result_of(like)
     zero = lib.full(counts, (*like.target.shape, *[2] * (result.kind == "c")), 0, INT64)
     counts = counts[..., None] if result.kind == "c" else counts
     out = digits.rounded(
@@ -190,7 +215,9 @@ def exactly_rounded(
 @np.errstate(all="ignore")
 def merged(solve: Solver, like: Scatter, states: Sequence[State]) -> State:
     """In their order. The result may share arrays with them."""
-    facts, merged = REDUCTIONS[on_type(like.reduce, _result(like))], {}
+    facts, merged = REDUCTIONS[on_type(like.reduce, result_of(like))], {}
+    if facts.deviates or facts.by_position:
+        return functools.reduce(functools.partial(_merged_statistics, like.reduce), filter(None, states))
     for name in {name: None for state in states for name in state}:
         parts = [state[name] for state in states if name in state]
         merged[name] = parts if name == "total" else sum(parts[1:], parts[0])
@@ -234,6 +261,11 @@ def finished(solve: Solver, like: Scatter, state: State) -> Array:
         out = exactly_rounded(
             {name: state[name] for name in {"rises", "falls"} & {*state}}, sums, counts, like
         )
+    elif facts.counts or facts.by_position:
+        out = lib.cast(state.get("total", counts), result)
+    elif facts.deviates:
+        variance = moments.variance(lib.xp.where, _moments(state), int(like.parameter or 0))
+        out = _across(solve, [lib.xp.sqrt(variance) if facts.takes_root else variance], "sum", result)
     elif places:
         out = lib.cast(
             digits.floored_mean([state[place] for place in range(3)], counts.clip(1, None)), result

@@ -1,6 +1,7 @@
 """A reduction whose terms arrive in batches, or lie in several processes."""
 
 import copy
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +12,9 @@ from keyfold.core import settings, states
 from keyfold.core.dispatch import execute
 from keyfold.core.exact import distinct
 from keyfold.core.problem import Ravel, Scatter, own_index
-from keyfold.core.reductions import AGGREGATIONS, REDUCTIONS
-from keyfold.ops.aggregate import describe
-from keyfold.ops.arguments import check_choice, check_exact, read_length
+from keyfold.core.reductions import REDUCTIONS
+from keyfold.ops.aggregate import Options, describe, read_source
+from keyfold.ops.arguments import check_choice, check_exact, read_length, read_reduction
 
 _WHOLE_RATIO = 4  # outputs an entry, up to which visiting all costs less than finding those that are hit
 
@@ -33,21 +34,25 @@ class Accumulator:
         nan: str = "propagate",
         fill: Any = None,
         dtype: Any = None,
+        ddof: int = 0,
     ) -> None:
-        check_choice(reduce, "reduce", AGGREGATIONS)
+        reduce = read_reduction(reduce)
+        if REDUCTIONS[reduce].ranks:
+            raise ValueError(f"reduce={reduce!r} needs all terms at once, so it cannot be accumulated")
         check_choice(nan, "nan", ("propagate", "omit"))
         check_exact(exact, reduce)
         exact = exact or (settings.all_exact and REDUCTIONS[reduce].can_be_exact)
         self._options: dict[str, Any] = {
             "size": read_length(size, "size"),
-            "reduce": reduce,
+            "ddof": read_length(ddof, "ddof"),
             "exact": bool(exact),
             "nan": nan,
         }
-        self._fill, self._dtype = fill, dtype
+        self._reduce, self._fill, self._dtype = reduce, fill, dtype
         # What another must share to be merged. As text, NaN equals itself.
         named = dtype if dtype is None or type(dtype).__module__ == "torch" else np.dtype(dtype).name
         self._traits = self._options | {
+            "reduce": reduce,
             "fill": str(fill if fill is None else complex(fill)),
             "dtype": str(named).removeprefix("torch."),
         }
@@ -68,12 +73,12 @@ class Accumulator:
         src, weights = (
             each.resolve_conj().resolve_neg() if is_tensor(each) else each for each in (src, weights)
         )
-        rules: dict[str, Any] = {"ignore_index": ignore_index, "invalid": invalid}
-        lib, lazy, problem = describe(
-            src, index, weights=weights, fill=self._fill, dtype=self._dtype, **self._options, **rules
-        )
-        if lazy:
+        rules: dict[str, Any] = self._options | {"ignore_index": ignore_index, "invalid": invalid}
+        options = Options(weights=weights, fill=self._fill, dtype=self._dtype, **rules)
+        source = read_source(src, index, options)
+        if source.is_lazy:
             raise TypeError("an Accumulator takes arrays in memory; give Dask arrays to aggregate")
+        lib, (problem,) = source.lib, describe(source, index, [self._reduce], options)
         if lib.is_traced([problem.src, problem.weights]):
             raise TypeError("an Accumulator has no gradients and cannot be traced; detach its inputs")
         kind = {"device": lib.device_of(problem.src) or "NumPy", "row": tuple(problem.src.shape[1:])}
@@ -83,14 +88,20 @@ class Accumulator:
         if problem.index.size <= _WHOLE_RATIO * problem.src.shape[0]:
             self._take_in(like, kind, states.state_of(execute, problem))
             return
-        rows, keys = distinct(execute(Ravel((problem.index,))))
+        if problem.index.is_elementwise:  # of values with gaps, and checked already
+            rows, keys = distinct(problem.index.values.reshape(-1))
+            keys = keys.reshape(problem.src.shape)
+        else:
+            rows, keys = distinct(execute(Ravel((problem.index,))))
         problem.index = own_index(keys, len(rows), exact=problem.index.exact)
         new = states.state_of(execute, problem)
         both = states.merged(execute, like, [{name: each[rows] for name, each in self._state.items()}, new])
         state = {
             name: states.blank(like, name, each) for name, each in both.items() if name not in self._state
         }
-        state |= self._state
+        for name, each in self._state.items():  # gaps give each column a count of its own
+            shape = len(each), *both[name].shape[1:]
+            state[name] = each if each.shape == shape else lib.copy(lib.broadcast(each, shape))
         for name, each in both.items():
             execute(
                 Scatter(
@@ -103,7 +114,7 @@ class Accumulator:
                     True,
                 )
             )
-        self._like, self._kind, self._state = self._like or like, kind, state
+        self._like, self._kind, self._state = _prevailing(self._like, like), kind, state
 
     def merge(self, other: "Accumulator") -> None:
         """Take in all that `other` holds, and leave it as it is."""
@@ -134,7 +145,8 @@ class Accumulator:
             _check_same(options | other, everyone[0][0] | next((each[1] for each in everyone if each[1]), {}))
         if not (present := [each for each in everyone if each[2]]):
             return
-        _, kind, like, _, is_whole = present[0]
+        _, kind, _, _, is_whole = present[0]
+        like = functools.reduce(_prevailing, [each[2] for each in present])
         device = device or (
             kind["device"] if kind["device"] == "NumPy" else torch.empty(0, device=kind["device"]).device
         )
@@ -148,11 +160,13 @@ class Accumulator:
             )
         else:
             state = {}
-            for name, shape in {name: shape for each in present for name, shape in each[3].items()}.items():
+            for name, shape in dict(
+                sorted((item for each in present for item in each[3].items()), key=lambda item: item[1])
+            ).items():
                 zeros = torch.zeros(shape, dtype=torch.int64, device="cpu" if device == "NumPy" else device)
                 distributed.all_reduce(zeros.add_(torch.as_tensor(self._state.get(name, 0))), group=group)
                 state[name] = zeros.numpy() if device == "NumPy" else zeros
-        self._like, self._kind, self._state = self._like or like, kind | {"device": device}, state
+        self._like, self._kind, self._state = _prevailing(self._like, like), kind | {"device": device}, state
 
     def result(self) -> Array:
         """The reduction so far. More may be added afterwards."""
@@ -168,7 +182,12 @@ class Accumulator:
 
     def _take_in(self, like: Scatter, kind: dict[str, Any], state: states.State) -> None:
         merged = states.merged(execute, like, [self._state, state]) if self._like else state
-        self._like, self._kind, self._state = self._like or like, kind, merged
+        self._like, self._kind, self._state = _prevailing(self._like, like), kind, merged
+
+
+def _prevailing(old: Scatter | None, new: Scatter) -> Scatter:
+    """The two differ only in their default fill, which a batch with gaps turns to NaN."""
+    return new if old is None or new.target.fill != new.target.fill else old
 
 
 def _check_same(given: dict[str, Any], fixed: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from keyfold.arrays.layout import overlaps_itself, replace_axis  # noqa: F401
 from keyfold.core.dispatch import solve
 from keyfold.core.dtypes import INT64, DType, is_lossless
 from keyfold.core.problem import Extent, Index, Take, keys_of, own_index
-from keyfold.core.reductions import REDUCTIONS
+from keyfold.core.reductions import AGGREGATIONS, ALIASES, REDUCTIONS
 from keyfold.groups import Groups, adopt_groups, entry_count, entry_keys
 from keyfold.ops.keyed import KeyedGroups
 
@@ -52,6 +52,12 @@ def check_apart(lib: Library, target: Array, name: str) -> None:
 def check_choice(value: Any, name: str, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def read_reduction(value: Any) -> str:
+    """As `aggregate` takes it."""
+    check_choice(value, "reduce", (*AGGREGATIONS, *ALIASES))
+    return ALIASES.get(value, value)
 
 
 def check_invalid(invalid: Any) -> None:

@@ -16,8 +16,9 @@ from keyfold.core.forks import between_forks
 from keyfold.groups import Groups
 from keyfold.ops.arguments import pick_library
 from keyfold.ops.keyed import KeyedGroups
+from keyfold.ops.times import NAT, is_time, ticks
 
-_LOWEST = -(1 << 63)  # the sign bit, and NaT
+_SIGN = -(1 << 63)
 
 
 @between_forks
@@ -46,7 +47,7 @@ def group_by(*keys: Any) -> Groups:
 
 
 def _has_kernels(lib: Library, like: Array) -> bool:
-    return getattr(backends.select(lib.device_type(like)), "NAME", None) == "cpu"
+    return getattr(backends.select(lib.device_type(like)), "SUMMARISES", False)
 
 
 def _read(lib: Library, like: Array, value: Any, name: str) -> Keys:
@@ -64,21 +65,15 @@ def _read(lib: Library, like: Array, value: Any, name: str) -> Keys:
     return column
 
 
-def _is_time(values: Array) -> bool:
-    return not is_tensor(values) and values.dtype.kind in "mM"
-
-
 def _numbers(values: Array) -> Array:
-    return (
-        values.view(np.dtype(np.int64).newbyteorder(values.dtype.byteorder)) if _is_time(values) else values
-    )
+    return ticks(values) if is_time(values) else values
 
 
 def _gaps(column: Keys) -> list[Array]:
     """Masks of the entries that are missing; none if it is cheap to see that there is no such entry."""
     values, found = _numbers(column.values), [] if column.gaps is None else [column.gaps]
-    if column.labels is not None or _is_time(column.values):
-        mark = -1 if column.labels is not None else _LOWEST
+    if column.labels is not None or is_time(column.values):
+        mark = -1 if column.labels is not None else NAT
         return [*found, values == mark] if values.min(initial=0) == mark else found
     return [*found, values != values] if library(values).dtype_of(values).inexact else found
 
@@ -124,7 +119,7 @@ def _by_sorting(lib: Library, like: Array, columns: Sequence[Keys]) -> tuple[Arr
         values = lib.adopt(_numbers(column.values), "a key", like)
         dtype = lib.dtype_of(values)
         if dtype is UINT64:
-            values = lib.reinterpret(values, INT64) ^ _LOWEST
+            values = lib.reinterpret(values, INT64) ^ _SIGN
         values = (values + 0.0 if dtype.inexact else lib.cast(values, INT64))[places]  # there is one zero
         levels, ranks = xp.unique(values, return_inverse=True)
         joint, numbers = xp.unique(numbers * len(levels) + ranks, return_inverse=True)
@@ -133,7 +128,7 @@ def _by_sorting(lib: Library, like: Array, columns: Sequence[Keys]) -> tuple[Arr
     every = lib.full(like, (entries,), -1, position_type(entries))
     every[places] = numbers.to(every.dtype)
     distinct = [
-        lib.reinterpret(each ^ _LOWEST, dtype) if dtype is UINT64 else lib.cast(each, dtype)
+        lib.reinterpret(each ^ _SIGN, dtype) if dtype is UINT64 else lib.cast(each, dtype)
         for each, dtype in found
     ]
     pairs = zip(columns, distinct, strict=True)
@@ -143,4 +138,4 @@ def _by_sorting(lib: Library, like: Array, columns: Sequence[Keys]) -> tuple[Arr
 def _as_given(column: Keys, found: Array) -> Array:
     if column.labels is not None:
         return column.labels[found]
-    return found.view(column.values.dtype.newbyteorder("=")) if _is_time(column.values) else found
+    return found.view(column.values.dtype.newbyteorder("=")) if is_time(column.values) else found

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from keyfold.arrays import Library, library
 from keyfold.core.dispatch import solve
 from keyfold.core.problem import Group, keys_of
 from keyfold.groups import Groups, checked_offsets
@@ -22,7 +23,7 @@ def group(
         if keys.size == keys.values.size:
             return keys.values
         keys.values = keys_of(keys)
-    return solve(lib, Group(keys), keys.values)
+    return _measured(lib, solve(lib, Group(keys), keys.values), invalid)
 
 
 def segments(offsets: Any, *, invalid: str = "raise") -> Groups:
@@ -32,4 +33,17 @@ def segments(offsets: Any, *, invalid: str = "raise") -> Groups:
     """
     check_invalid(invalid)
     owned, stop = checked_offsets(offsets, invalid)
-    return Groups.trusted(owned, stop=stop)
+    return _measured(library(owned), Groups.trusted(owned, stop=stop), invalid)
+
+
+def _measured(lib: Library, groups: Groups, invalid: str) -> Groups:
+    """A GPU that knows the longest run launches nothing for longer ones. Learning it takes a wait."""
+    offsets = groups._offsets
+    if lib.device_type(offsets) != "cuda" or lib.is_traced([offsets]) or not lib.may_wait(offsets, invalid):
+        return groups
+    return lib.step(_with_longest_run, groups)
+
+
+def _with_longest_run(groups: Groups) -> Groups:
+    groups._derived["longest run"] = int(groups._offsets.diff().max()) if groups.size else 0
+    return groups

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 
 from keyfold.arrays.layout import replace_axis
 from keyfold.core.problem import (
+    Cumsum,
     Dots,
     Extent,
     Fresh,
@@ -103,7 +104,7 @@ def _scatter(batch: Batch, problem: Scatter) -> Any:
     )
 
 
-def _along_entries(batch: Batch, problem: Take | Softmax) -> Any:
+def _along_entries(batch: Batch, problem: Take | Softmax | Cumsum) -> Any:
     src = batch.spread(problem.src)
     index = _index(batch, problem.index, problem.dim, src)
     return index and schemas.call_op(replace(problem, src=src, dim=problem.dim + 1, index=index))
@@ -130,6 +131,7 @@ _AS_FIBERS: dict[type, Callable[[Batch, Any], Any]] = {
     Scatter: _scatter,
     Take: _along_entries,
     Softmax: _along_entries,
+    Cumsum: lambda batch, problem: None if problem.index in batch else _along_entries(batch, problem),
     Dots: _dots,
     Histogram: _histogram,
 }

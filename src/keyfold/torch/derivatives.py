@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from keyfold.arrays import Shape, tensors
-from keyfold.core.problem import Dots, Fresh, Histogram, Index, Scatter, Softmax, Take
+from keyfold.core.problem import Cumsum, Dots, Fresh, Histogram, Index, Scatter, Softmax, Take
 from keyfold.core.reductions import REDUCTIONS
 from keyfold.groups import Groups
 from keyfold.torch import linear, schemas, softmax, steps, termwise
@@ -118,7 +118,7 @@ def _keep_scatter(
     target, src, weights, old = operands
     terms, dim, mode = _looks_at_terms(problem), problem.dim, (problem.reduce, problem.include_self, False)
     options, keeps_target = (
-        (problem.omit_nan, problem.return_arg),
+        (problem.omit_nan, problem.return_arg, problem.parameter),
         terms and problem.include_self and old is None,
     )
     target, index = saved.tensor(target if keeps_target else out, keeps_target), saved.checked(problem.index)
@@ -181,6 +181,12 @@ def _keep_take(saved: Saved, problem: Take, *_: Any) -> Getter:
     return lambda s: (dim, index(s))
 
 
+def _keep_cumsum(saved: Saved, problem: Cumsum, *_: Any) -> Getter:
+    src, index = saved.tensor(problem.src, False), saved.checked(problem.index)
+    dim, mode = problem.dim, (problem.dtype, problem.reverse)
+    return lambda s: (Cumsum(src(s), dim, index(s), *mode),)
+
+
 def _keep_softmax(saved: Saved, problem: Softmax, needs: Any, operands: Any, out: Tensor, _: Any) -> Getter:
     result, dim, index, log = saved.tensor(out), problem.dim, saved.checked(problem.index), problem.log
     return lambda s: (result(s), dim, index(s), log)
@@ -218,6 +224,7 @@ DERIVATIVES: dict[type, Derivative] = {
         lambda dim, index, grad, needs: (steps.reduce(grad, dim, index),),
         lambda dim, index, src: steps.take(src, dim, index),
     ),
+    Cumsum: Derivative(lambda problem: (problem.src,), _keep_cumsum, linear.pull_cumsum, linear.push_cumsum),
     Softmax: Derivative(lambda problem: (problem.src,), _keep_softmax, softmax.pull, softmax.push),
     Dots: Derivative(
         lambda problem: (problem.left, problem.right), _keep_dots, linear.pull_dots, linear.push_dots

@@ -89,7 +89,7 @@ for _name, _schema in schemas.SCHEMAS.items():
     _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     _library.impl(_name, partial(kernels.real, _name), "CompositeExplicitAutograd")
     torch.library.register_fake(f"keyfold::{_name}", partial(kernels.fake, _name), lib=_library)
-for _name in ("scatter", "scatter_arg", "scatter_", "take", "softmax", "dots", "histogram"):
+for _name in ("scatter", "scatter_arg", "scatter_", "take", "cumsum", "softmax", "dots", "histogram"):
     _library.impl(_name, partial(_autograd, _name), "Autograd")
 for _name in schemas.UNPACK.keys() - {"scatter_"}:
     torch.library.register_vmap(f"keyfold::{_name}", partial(batching.rule, _name), lib=_library)

@@ -11,6 +11,7 @@ from keyfold.arrays.layout import replace_axis
 from keyfold.core.dispatch import execute
 from keyfold.core.dtypes import INT32, INT64
 from keyfold.core.problem import (
+    Cumsum,
     Dots,
     Extent,
     Fresh,
@@ -23,6 +24,7 @@ from keyfold.core.problem import (
     held_array,
     indices_of,
 )
+from keyfold.core.reductions import REDUCTIONS
 from keyfold.torch import schemas, termwise
 
 
@@ -37,6 +39,8 @@ def real(name: str, *arguments: Any) -> Any:
         return _own(result._offsets), _own(result._order), _own(result._keys)
     if isinstance(problem, Histogram | Ravel):
         return _own(result)
+    if isinstance(problem, Scatter) and REDUCTIONS[problem.reduce].is_statistic:
+        return tuple(map(_own, result)) if problem.return_arg else _own(result)
     return None if name == "scatter_" else result
 
 
@@ -67,6 +71,8 @@ def fake(name: str, *arguments: Any) -> Any:
     if isinstance(problem, Take):
         src, dim = problem.src, problem.dim
         return src.new_empty(replace_axis(src.shape, dim, index.entries(dim)))
+    if isinstance(problem, Cumsum):
+        return tensors.empty(problem.src, problem.src.shape, problem.dtype)
     if isinstance(problem, Softmax):
         return problem.src.new_empty(problem.src.shape)
     if isinstance(problem, Histogram):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from keyfold.arrays import tensors
-from keyfold.core.problem import Dots, Histogram, Index, Ravel, Scatter, keys_of, own_index
+from keyfold.core.problem import Cumsum, Dots, Histogram, Index, Ravel, Scatter, keys_of, own_index
 from keyfold.core.reductions import REDUCTIONS
 from keyfold.torch import steps
 from keyfold.torch.steps import fit, holding, reduce, run, take, total, widen
@@ -136,6 +136,16 @@ def pull_histogram(problem: Histogram, grad: Tensor, needs: Sequence[bool]) -> t
 
 def push_histogram(problem: Histogram, weights: Tensor) -> Tensor:
     return run(replace(problem, weights=weights), weights)
+
+
+def pull_cumsum(problem: Cumsum, grad: Tensor, needs: Sequence[bool]) -> tuple[Tensor]:
+    dtype = tensors.parse_dtype(holding(grad, problem.src.dtype))
+    later = run(replace(problem, src=grad, dtype=dtype, reverse=not problem.reverse), grad)
+    return (fit(later, problem.src.dtype),)
+
+
+def push_cumsum(problem: Cumsum, src: Tensor) -> Tensor:
+    return run(replace(problem, src=src), src)
 
 
 def pull_chosen(problem: Scatter, arg: Any, grad: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from keyfold.arrays import tensors
 from keyfold.arrays.layout import replace_axis
 from keyfold.core.problem import (
+    Cumsum,
     Dots,
     Extent,
     Fresh,
@@ -42,6 +43,7 @@ SCHEMAS = {
     "scatter_": f"(Tensor(a!) target, {_SCATTER}) -> ()",
     "scatter_backward": f"(Tensor grad, Tensor? arg, bool[] needs, {_SCATTER}) -> (Tensor, Tensor)",
     "take": f"(Tensor src, {_INDEX.format('index')}, int dim) -> Tensor",
+    "cumsum": f"(Tensor src, {_INDEX.format('index')}, int dim, ScalarType dtype, bool reverse) -> Tensor",
     "softmax": f"(Tensor src, {_INDEX.format('index')}, int dim, bool log) -> Tensor",
     "dots": f"(Tensor left, Tensor right, {_PAIR}, ScalarType dtype) -> Tensor",
     "histogram": f"(Tensor? weights, {_INDICES}, int[] dims, ScalarType dtype, bool grows) -> Tensor",
@@ -62,6 +64,9 @@ def call_op(problem: Problem) -> Any:
         return (ops.scatter_arg if problem.return_arg else ops.scatter).default(*pack_scatter(problem))
     if isinstance(problem, Take):
         return ops.take.default(problem.src, *_pack(problem.index), problem.dim)
+    if isinstance(problem, Cumsum):
+        mode = problem.dim, tensors.NATIVE[problem.dtype], problem.reverse
+        return ops.cumsum.default(problem.src, *_pack(problem.index), *mode)
     if isinstance(problem, Softmax):
         return ops.softmax.default(problem.src, *_pack(problem.index), problem.dim, problem.log)
     if isinstance(problem, Dots):
@@ -74,6 +79,7 @@ def call_op(problem: Problem) -> Any:
         return ops.ravel.default(*_pack_all(problem.indices))
     if isinstance(problem, Extent):
         return ops.extent.default(*_pack(problem.index)).shape[0]
+    assert isinstance(problem, Group)  # a `Summary` is of plain arrays only
     return Groups.trusted(*ops.group.default(*_pack(problem.index)))
 
 
@@ -84,7 +90,8 @@ def pack_scatter(problem: Scatter) -> tuple[Any, ...]:
     else:
         dtype, fill = target.dtype, 0
     indices = *_pack(problem.index), *_pack(problem.gather)
-    options = problem.dim, problem.reduce, problem.include_self, problem.omit_nan
+    reduce = problem.reduce if problem.parameter is None else f"{problem.reduce} {problem.parameter}"
+    options = problem.dim, reduce, problem.include_self, problem.omit_nan
     return target, problem.src, problem.weights, *indices, *options, dtype, fill
 
 
@@ -145,9 +152,9 @@ def unpack_scatter(
     dim, reduce, include_self, omit_nan, dtype, fill = rest[2 * _INDEX_ARGUMENTS :]
     if target is None:
         target = Fresh(replace_axis(src.shape, dim, index.size), tensors.parse_dtype(dtype), fill)
-    return Scatter(
-        target, dim, index, src, reduce, include_self, in_place, gather, weights, omit_nan, return_arg
-    )
+    reduce, _, parameter = reduce.partition(" ")
+    options = gather, weights, omit_nan, return_arg, float(parameter) if parameter else None
+    return Scatter(target, dim, index, src, reduce, include_self, in_place, *options)
 
 
 UNPACK: dict[str, Callable[..., Any]] = {
@@ -155,6 +162,9 @@ UNPACK: dict[str, Callable[..., Any]] = {
     "scatter_arg": functools.partial(unpack_scatter, return_arg=True),
     "scatter_": functools.partial(unpack_scatter, in_place=True),
     "take": lambda src, *rest: Take(src, rest[-1], _index(*rest[:-1])),
+    "cumsum": lambda src, *rest: Cumsum(
+        src, rest[-3], _index(*rest[:-3]), tensors.parse_dtype(rest[-2]), rest[-1]
+    ),
     "softmax": lambda src, *rest: Softmax(src, rest[-2], _index(*rest[:-2]), rest[-1]),
     "dots": lambda left, right, *rest: _dots(left, right, *_pair(rest), rest[-1]),
     "histogram": lambda weights, *rest: _histogram(weights, _indices(*rest[:-3]), *rest[-3:]),

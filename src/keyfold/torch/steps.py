@@ -9,8 +9,10 @@ from torch import Tensor
 
 from keyfold.arrays import tensors
 from keyfold.arrays.layout import replace_axis
+from keyfold.core import statistics
 from keyfold.core.dispatch import solve
-from keyfold.core.problem import Fresh, Group, Index, Problem, Scatter, Take, held_array, indices_of, keys_of
+from keyfold.core.problem import Fresh, Index, Problem, Scatter, Take, held_array, indices_of, keys_of
+from keyfold.core.statistics import along
 from keyfold.groups import Groups
 
 
@@ -35,18 +37,16 @@ def reduce(
     weights: Tensor | None = None,
     omit_nan: bool = False,
     return_arg: bool = False,
+    parameter: float | None = None,
 ) -> Any:
     """Reduce into a new tensor, as `aggregate` does, but by an index of any rank."""
     target = Fresh(replace_axis(src.shape, dim, index.size), tensors.parse_dtype(dtype or src.dtype), fill)
-    problem = Scatter(target, dim, index, src, how, False, False, gather, weights, omit_nan, return_arg)
-    return run(problem, src, weights)
+    options = gather, weights, omit_nan, return_arg, parameter
+    return run(Scatter(target, dim, index, src, how, False, False, *options), src, weights)
 
 
 def grouped(index: Index) -> Index:
-    """A 1-D index sorted once, for the several passes that will use it."""
-    if isinstance(index.values, Groups):
-        return index
-    return Index(run(Group(index)), index.size, index.name, (index.entries(),), "skip", exact=index.exact)
+    return statistics.grouped(run, index)
 
 
 def each_entry(index: Index) -> Index:
@@ -66,11 +66,6 @@ def by_rows(index: Index, dim: int) -> Index:
         return index
     values = values[replace_axis((0,) * values.ndim, dim, slice(None))]  # type: ignore[arg-type]
     return replace(index, values=values, shape=values.shape)
-
-
-def along(array: Tensor, dim: int, rank: int) -> Tensor:
-    """A 1-D tensor laid along `dim` of `rank` axes; any other has them all already."""
-    return array if array.ndim == rank else array.view(replace_axis((1,) * rank, dim, array.shape[0]))
 
 
 def ones_beside(index: Index, dim: int, length: int, dtype: torch.dtype) -> tuple[Tensor, int]:

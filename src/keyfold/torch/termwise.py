@@ -1,4 +1,4 @@
-"""Derivatives of the reductions that must look at each term: prod, amin, amax, logsumexp, and omitted NaNs.
+"""Derivatives of the reductions that must look at each term: all but sums and means that omit no NaN.
 
 The terms are built again, a block of columns at a time, so that a gathered call never holds them all.
 """
@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 from keyfold.arrays import tensors
 from keyfold.arrays.layout import replace_axis
+from keyfold.core import statistics
 from keyfold.core.problem import Index, Scatter, own_index
 from keyfold.core.reductions import REDUCTIONS, term_type
 from keyfold.torch import linear, scans, steps, ties
@@ -166,7 +167,8 @@ def _of_mean(problem: Scatter, rows: Tensor, live: Tensor) -> Slopes:
 
 
 def _of_product(problem: Scatter, rows: Tensor, live: Tensor) -> Slopes:
-    terms = _terms(problem, rows, live, 1).to(torch.promote_types(rows.dtype, torch.float64))
+    wide = tensors.NATIVE[statistics.widest_float(rows)]
+    terms = _terms(problem, rows, live, 1).to(torch.promote_types(rows.dtype, wide))
     return _quotients(problem, terms, live) or _cofactors(problem, terms, live)
 
 
@@ -207,6 +209,44 @@ def _shares(problem: Scatter, rows: Tensor, live: Tensor) -> Slopes:
     powers = torch.where(terms == math.inf, 0, terms - take(top, dim, index)).exp()  # infinite terms tie
     totals = reduce(powers, dim, index)
     return Slopes(live, powers, torch.where(totals == 0, 1, totals))
+
+
+def _again(problem: Scatter, how: str) -> Tensor:
+    """Another reduction of the same terms, with 0 for an empty group."""
+    options: dict[str, Any] = {
+        "gather": problem.gather,
+        "weights": problem.weights,
+        "omit_nan": problem.omit_nan,
+    }
+    return reduce(problem.src, problem.dim, problem.index, how, parameter=problem.parameter, **options)
+
+
+def _deviations(problem: Scatter, rows: Tensor, live: Tensor) -> Slopes:
+    """A group with too few terms, and for the root one of equal terms, has no slope and gives none."""
+    dim, index = problem.dim, problem.index
+    is_plain = problem.weights is None and not problem.omit_nan
+    terms = rows if is_plain else _terms(problem, rows, live, 0)
+    freedom = (_count(live, dim, index) - int(problem.parameter or 0)).to(rows.dtype)
+    divisor = (
+        freedom * _again(problem, problem.reduce) if REDUCTIONS[problem.reduce].takes_root else freedom / 2
+    )
+    divisor = torch.where((freedom > 0) & (divisor != 0), divisor, math.inf)
+    return Slopes(live, terms - take(_again(problem, "mean"), dim, index), divisor)
+
+
+def _neighbours(problem: Scatter, rows: Tensor, live: Tensor) -> Slopes:
+    """The two terms beside a quantile have their shares, and each divides its own among its ties."""
+    dim, index, terms = problem.dim, problem.index, _times(rows, problem.weights).detach()
+    weights = None if problem.weights is None else problem.weights.detach()
+    runs = index if index.is_elementwise else steps.grouped(index)
+    problem = replace(problem, src=problem.src.detach(), weights=weights, index=runs)
+    _, fraction = statistics.place_of_quantile(_count(live, dim, index), problem.parameter)
+    factor = torch.zeros((), dtype=terms.dtype, device=terms.device)
+    for how, share in (("lower", 1 - fraction), ("higher", fraction)):
+        ties = _attains(terms, take(_again(problem, how), dim, index)) & live
+        shares = share.to(terms.dtype) / _count(ties, dim, index).clamp(min=1)
+        factor = torch.where(ties, factor + take(shares, dim, index), factor)
+    return Slopes(factor != 0, factor)
 
 
 def _quotients(problem: Scatter, terms: Tensor, live: Tensor) -> Slopes | None:
@@ -276,4 +316,8 @@ _SLOPES: dict[str, Callable[[Scatter, Tensor, Tensor], Slopes]] = {
     "amin": _ties,
     "amax": _ties,
     "logsumexp": _shares,
+    "var": _deviations,
+    "std": _deviations,
+    "median": _neighbours,
+    "quantile": _neighbours,
 }

@@ -3,18 +3,26 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from keyfold.backends.cpu.launch import blocked, index, segmented, sort, table, take
+from keyfold.backends.cpu import plan_statistics
+from keyfold.backends.cpu.launch import blocked, index, segmented, sort, statistics, table, take
 from keyfold.backends.cpu.launch.job import Run
-from keyfold.backends.cpu.plan import Plan, guess_length, plan
+from keyfold.backends.cpu.plan import Plan, guess_length
+from keyfold.backends.cpu.plan import plan as plan_reduction
 from keyfold.core.dtypes import FLOAT64
 from keyfold.core.errors import BadData
 from keyfold.core.reductions import REDUCTIONS
-from keyfold.core.spec import Buffers
+from keyfold.core.spec import Buffers, Spec
 
 __all__ = ["NAME", "guess_length", "plan", "run"]
 
 NAME = "cpu"
-PROVES_SUMS = TALLIES = SPREADS = KEEPS_EXPONENTS = True
+PROVES_SUMS = TALLIES = SPREADS = SUMMARISES = KEEPS_EXPONENTS = True
+
+
+def plan(spec: Spec) -> Plan:
+    if REDUCTIONS[spec.reduce].ranks:
+        return plan_statistics.selection(spec)
+    return _PLANNERS.get(spec.kind, plan_reduction)(spec)
 
 
 def run(plan: Plan, buffers: Sequence[Buffers]) -> Any:
@@ -34,6 +42,8 @@ def run(plan: Plan, buffers: Sequence[Buffers]) -> Any:
 
 def _scatter(call: Run, plan: Plan, buffers: Buffers) -> None:
     spec = plan.spec
+    if plan.strategy == "selection":
+        return statistics.select(call, plan, buffers)
     found = sort.known_runs(call, plan, buffers)
     if spec.ascends and not found:
         index.check_order(spec, buffers)
@@ -53,9 +63,12 @@ def _histogram(call: Run, plan: Plan, buffers: Buffers) -> int | None:
         raise
 
 
+_PLANNERS = {"summary": plan_statistics.summary, "cumsum": plan_statistics.cumsum}
 _LAUNCHERS: dict[str, Callable[[Run, Plan, Buffers], Any]] = {
     "scatter": _scatter,
     "histogram": _histogram,
+    "summary": statistics.summarise,
+    "cumsum": statistics.cumsum,
     "take": take.take,
     "spread": take.spread,
     "dots": take.dots,

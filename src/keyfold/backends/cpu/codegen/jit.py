@@ -130,7 +130,10 @@ def _origin() -> str:
     here, package = Path(__file__).parent, Path(__file__).parents[3]
     files = [file for name in ("codegen", "kernels", "runtime") for file in here.with_name(name).glob("*.py")]
     files += [
-        *(package / f"core/{name}.py" for name in ("dtypes", "reductions", "softmax")),
+        *(
+            package / f"core/{name}.py"
+            for name in ("dtypes", "moments", "quantiles", "reductions", "softmax")
+        ),
         *package.glob("prepared/*.py"),
     ]
     sources = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()

@@ -89,6 +89,7 @@ class Variant(NamedTuple):
     omits_nan: bool = False
     with_position: bool = False  # or for a product, with its exponent
     exact: bool = False
+    ddof: int = 0
     paired: bool = False  # the first two planes lie side by side, in one cache line
     single: bool = False  # a short state keeps the terms' single precision
     src: Access | None = None  # without it every term is 1

@@ -8,10 +8,12 @@ share; its names are then sorted. Either way each entry first gets a *place*, wh
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from keyfold.backends.cpu.codegen.jit import inline, primitive, shared
-from keyfold.backends.cpu.codegen.memory import Access
+from keyfold.backends.cpu.codegen.memory import Access, Span, load
 from keyfold.backends.cpu.codegen.primitives import (
     atomic,
     call,
@@ -25,16 +27,17 @@ from keyfold.backends.cpu.codegen.primitives import (
     words_at,
 )
 from keyfold.backends.cpu.codegen.records import WORD, offset_of
-from keyfold.backends.cpu.codegen.vector import call_llvm
+from keyfold.backends.cpu.codegen.vector import Vector, call_llvm
 from keyfold.backends.cpu.kernels.index import LINE, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import BLOCK, DROPPED, Job, Status
 from keyfold.backends.cpu.kernels.tasks import new_block
-from keyfold.core.dtypes import UINT8
+from keyfold.core.dtypes import INT64, UINT8
 
 LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1
 _EMPTY = 0  # in the hash table. The key that is 0 has a slot of its own, behind all others.
 _MOST_PROBES = 128  # which a table takes once it is about 60% full
-_PROBES_AHEAD = 24
+_PROBES_AHEAD = 32
+_BUCKET = 4  # slots that are compared at once
 
 
 class Ordering(NamedTuple):
@@ -68,7 +71,7 @@ class Places(NamedTuple):
     number: Access
     drops: bool = False
     is_crowded: bool = False  # most keys are marked already when they are met
-    is_hashed: bool = False
+    is_listed: bool = False  # the ranks have a number for each place
     flag: Access = Access(UINT8)
 
     @property
@@ -107,6 +110,16 @@ def _count_ones(builder: Any, given: Any, word: Any) -> Any:
 @primitive(types.int64)
 def _shift_down(builder: Any, given: Any, word: Any, count: Any) -> Any:
     return builder.lshr(word, count)
+
+
+@primitive(types.int64)
+def _find(builder: Any, given: Any, address: Any, name: Any) -> Any:
+    """Where a bucket has the name, or else its length. A branch for each slot would be mispredicted."""
+    (held,) = load(builder, Access(INT64), Span(address, WORD(0), _BUCKET))
+    matches = builder.bitcast(
+        held.equals(Vector(builder, name, INT64).repeated(_BUCKET)).value, ir.IntType(_BUCKET)
+    )
+    return builder.zext(builder.cttz(matches, cgutils.false_bit), WORD)
 
 
 @primitive(types.int64)
@@ -153,7 +166,7 @@ def _read_block(job: Numbering, first: int, rows: int, into: int) -> None:
 def _is_missing(job: Numbering, entry: int) -> bool:
     if job.variant.drops:
         return _flag(job, job.missing, entry) != 0
-    return entry < 0
+    return entry != entry
 
 
 def find_range(job: Numbering, task: int, worker: int) -> int:
@@ -182,8 +195,8 @@ def clear_words(job: Numbering, task: int, worker: int) -> int:
 
 
 def mark_keys(job: Numbering, task: int, worker: int) -> int:
-    """In the thread's own bitmap. An entry's place is its joint key."""
-    variant, block = job.variant, new_block()
+    """In the thread's own bitmap, until it has `job.size`, which are all. An entry's place is its joint key."""
+    variant, block, found = job.variant, new_block(), job.tables.capacity
     keys, marks = words_at(block), words_at(job.tables.address + worker * job.tables.bytes)
     start, stop = slice_bounds(job, task)
     for first in range(start, stop, BLOCK):
@@ -192,10 +205,13 @@ def mark_keys(job: Numbering, task: int, worker: int) -> int:
         for i in range(rows):
             place = pick(_is_missing(job, first + i), DROPPED, keys[i])
             _put_place(job, job.places + first * variant.place_bytes, i * variant.place_bytes, place)
-        for i in range(rows):
+        for i in range(0 if variant.is_crowded and marks[found] == job.size else rows):
             word, bit = keys[i] >> 6, pick(_is_missing(job, first + i), 0, 1 << (keys[i] & 63))
-            if not variant.is_crowded or rarely(bit & ~marks[word] != 0):
+            if not variant.is_crowded:
                 marks[word] |= bit
+            elif rarely(bit & ~marks[word] != 0):
+                marks[word] |= bit
+                marks[found] += 1
     return 0
 
 
@@ -229,7 +245,8 @@ def list_marks(job: Numbering, task: int, worker: int) -> int:
 def _home(job: Numbering, name: int) -> int:
     # Two rounds, so that no regular pattern of keys piles up; and a seed, so that no chosen one does.
     mixed = (name ^ job.seed) * -0x61C8864680B583EB
-    return _shift_down((mixed ^ _shift_down(mixed, 32)) * 0x2545F4914F6CDD1D, 64 - job.tables.hash_bits)
+    mixed = (mixed ^ _shift_down(mixed, 32)) * 0x2545F4914F6CDD1D
+    return _shift_down(mixed, 64 - job.tables.hash_bits) & -_BUCKET
 
 
 @shared
@@ -253,23 +270,25 @@ def _slot_of(job: Numbering, name: int, slot: int) -> int:
 
 def hash_keys(job: Numbering, task: int, worker: int) -> int:
     """An entry's place is the slot of its joint key."""
-    variant, block, slots = job.variant, new_block(), words_at(job.tables.address)
-    keys, homes = words_at(block), words_at(new_block())
+    variant, block = job.variant, new_block()
+    keys, homes, step = words_at(block), words_at(new_block()), variant.place_bytes
     start, stop = slice_bounds(job, task)
     for first in range(start, stop, BLOCK):
-        rows = min(BLOCK, stop - first)
+        rows, places = min(BLOCK, stop - first), job.places + first * step
         _read_block(job, first, rows, block)
         for i in range(rows):
             homes[i] = _home(job, keys[i])
+        for i in range(0 if variant.is_crowded else min(_PROBES_AHEAD, rows)):
+            prefetch(job.tables.address + 8 * homes[i])
         for i in range(rows):
             if not variant.is_crowded:
                 prefetch(job.tables.address + 8 * homes[i + _PROBES_AHEAD & BLOCK - 1])
-            place = homes[i]
-            if _is_missing(job, first + i):
-                place = DROPPED
-            elif rarely((slots[place] != keys[i]) | (keys[i] == _EMPTY)):
-                place = _slot_of(job, keys[i], place)
-            _put_place(job, job.places + first * variant.place_bytes, i * variant.place_bytes, place)
+            place, home = DROPPED, homes[i]
+            if not _is_missing(job, first + i):
+                place = home + _find(job.tables.address + 8 * home, keys[i])
+                if rarely(place == home + _BUCKET or keys[i] == _EMPTY):
+                    place = _slot_of(job, keys[i], home)
+            _put_place(job, places, i * step, place)
         if job.status.bad:
             break
     return 0
@@ -309,7 +328,7 @@ def number_places(job: Numbering, task: int, worker: int) -> int:
     start, stop = slice_bounds(job, task)
     for entry in range(start, stop):
         place = _place(job, job.places, entry * variant.place_bytes)
-        if variant.is_hashed:
+        if variant.is_listed:
             number = _number(job, job.ranks, place * variant.number_bytes)
         else:
             word = place >> 6 << 1

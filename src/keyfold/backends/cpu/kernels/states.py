@@ -32,7 +32,7 @@ def _reducer(variant: Variant, short: bool) -> Reducer:
         is_plain = short and variant.term is FLOAT32 and not variant.weights
         return RangedSum(variant.src.dtype) if is_plain and variant.src else ProvenSum(variant)
     dtype = variant.term if short and variant.single else accumulator_type(variant.reduce, variant.term)
-    return reducer_for(variant.reduce, dtype, variant.with_position)
+    return reducer_for(variant.reduce, dtype, variant.with_position, variant.ddof)
 
 
 @functools.cache

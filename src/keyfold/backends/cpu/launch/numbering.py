@@ -29,14 +29,18 @@ _NEAR_SLOTS = 1 << 15
 # From this many entries on, a sample costs less than a table with room for all.
 _SAMPLE_FROM = 1 << 16
 
-_SEED = secrets.randbits(63)  # no result depends on it
+SEED = secrets.randbits(60)  # no result depends on it
 
 
 class Column(NamedTuple):
     bits: ndarray  # 1-D; for floats, an integer view
     dtype: DType
     low: int = 0  # of the values as the kernels order them
-    width: int = 64  # the bits that a value less `low` takes
+    span: int = 1 << 64  # of the values from `low` on
+
+    @property
+    def width(self) -> int:
+        return (self.span - 1).bit_length()
 
     @property
     def ordering(self) -> Ordering:
@@ -51,7 +55,10 @@ class Column(NamedTuple):
 def number(columns: Sequence[Column], missing: ndarray | None, device: Any) -> tuple[ndarray, list[ndarray]]:
     """Each entry's group, or -1 where it is `missing`; and for each column, the bits of each group's key."""
     table = _Table(len(columns[0].bits), missing, device)
-    numbers, keys = table.number([table.measured(column) for column in columns])
+    if len(columns) == 1 and table.is_wide(columns[0]):
+        numbers, keys = table.number([columns[0]._replace(low=kernels.LOWEST)])
+    else:
+        numbers, keys = table.number([table.measured(column) for column in columns])
     return numbers, [key.bits for key in keys]
 
 
@@ -80,7 +87,18 @@ class _Table:
         job = self._reading([column], out=Strided(ndarrays.address(ends)))
         self._launch(kernels.find_range, self._places(INT16, INT16), self.entries, job)
         low, high = int(ends[:, 0].min()), int(ends[:, 1].max())
-        return column._replace(low=low, width=max(high - low, 0).bit_length())
+        return column._replace(low=low, span=max(high - low, 0) + 1)
+
+    def is_wide(self, column: Column) -> bool:
+        """Whether a few of its values show that it will be hashed, which needs no range."""
+        if self.entries < _SAMPLE_FROM:
+            return False
+        sample, (few,) = self._sample([column], np.arange(0, self.entries, self.entries // 16))
+        return sample.measured(few).span > _KEYS_PER_ENTRY * self.entries
+
+    def _sample(self, columns: list[Column], picks: ndarray) -> tuple["_Table", list[Column]]:
+        table = _Table(len(picks), None if self.missing is None else self.missing[picks], self.device)
+        return table, [each._replace(bits=each.bits[picks]) for each in columns]
 
     def number(self, columns: list[Column]) -> tuple[ndarray, list[Column]]:
         widths = [column.width for column in columns]
@@ -102,7 +120,7 @@ class _Table:
         else:
             raise ValueError("these keys need over 64 bits together, which allows at most 2**32 entries")
         inner, inner_keys = self.number(columns[start:stop])
-        ranks = Column(inner, ndarrays.dtype_of(inner), 0, max(len(inner_keys[0].bits) - 1, 0).bit_length())
+        ranks = Column(inner, ndarrays.dtype_of(inner), 0, max(len(inner_keys[0].bits), 1))
         numbers, keys = self.number([*columns[:start], ranks, *columns[stop:]])
         keys[start : start + 1] = [key._replace(bits=key.bits[keys[start].bits]) for key in inner_keys]
         return numbers, keys
@@ -111,11 +129,14 @@ class _Table:
         call, span = self.call, 1 << sum(column.width for column in columns)
         words = max(span // 64, 8)
         copies = min(self._threads(self.entries), max(2 * self.entries // words, 1))
-        tables = Tables(call.scratch(8 * words * copies), 8 * words, words)
+        tables = Tables(
+            call.scratch(8 * (words + 8) * copies), 8 * (words + 8), words
+        )  # and a count of marks
         job, places = self._reading(columns, tables=tables, batch=copies), self._empty(_number_type(span))
+        job.size = math.prod(column.span for column in columns)
         job.places, job.ranks = ndarrays.address(places), call.scratch(16 * (words + 1)) + 16
         variant = self._places(_number_type(span), _number_type(span), self.entries >= _CROWD * span)
-        self._launch(kernels.clear_words, None, words * copies, job)
+        self._launch(kernels.clear_words, None, (words + 8) * copies, job)
         self._launch(kernels.mark_keys, variant, self.entries, job, copies)
         names = np.empty(
             call.status(self._launch(kernels.count_marks, None, 1, job), "highest") + 1, np.int64
@@ -123,19 +144,22 @@ class _Table:
         self._launch(kernels.list_marks, None, words, replace(job, names=ndarrays.address(names)))
         if not len(names) or names[-1] == len(names) - 1:  # no key is left out, so each is its own number
             return places, names
-        return self._numbers(job, places, len(names), is_hashed=False), names
+        if span <= _NEAR_SLOTS:  # a list is quicker than counting marks
+            listed = np.full(span + 1, -1, ndarrays.native(_number_type(len(names))))
+            listed[names + 1], job.ranks = np.arange(len(names)), ndarrays.address(listed[1:])
+        return self._numbers(job, places, len(names), span <= _NEAR_SLOTS), names
 
     def _by_hashing(self, columns: list[Column]) -> tuple[ndarray, ndarray]:
         call, expected = self.call, self._distinct_keys(columns)
         bits = max(
-            5 * expected // 2, min(256 * expected, 4 * self.entries, _NEAR_SLOTS - 1), 256
+            9 * expected // 5, min(64 * expected, 4 * self.entries, _NEAR_SLOTS // 2 - 1), 256
         ).bit_length()
         while True:
             slots = 1 << bits
-            places = self._empty(position_type(slots))
+            places = self._empty(_number_type(slots + 1))
             tables = Tables(call.scratch(8 * (slots + 1)), capacity=slots, hash_bits=bits)
-            job = self._reading(columns, tables=tables, places=ndarrays.address(places), seed=_SEED)
-            variant = self._places(position_type(slots), INT16, slots <= _NEAR_SLOTS)
+            job = self._reading(columns, tables=tables, places=ndarrays.address(places), seed=SEED)
+            variant = self._places(_number_type(slots + 1), INT16, slots <= _NEAR_SLOTS)
             self._launch(kernels.clear_words, None, slots + 1, job)
             if call.attempt(self._job(kernels.hash_keys, variant, self.entries, job)) is not None:
                 break
@@ -148,22 +172,22 @@ class _Table:
         number = _number_type(len(names))
         job.ranks = call.scratch(number.itemsize * (slots + 2)) + number.itemsize
         self._launch(kernels.rank_names, Places(Access(number), Access(number)), len(names), job)
-        return self._numbers(job, places, len(names), is_hashed=True), names
+        return self._numbers(job, places, len(names), is_listed=True), names
 
     def _distinct_keys(self, columns: list[Column]) -> int:
         """About how many there are, by Chao's estimate from the keys that a sample has once and twice."""
         if self.entries < _SAMPLE_FROM:
             return self.entries
         picks = np.random.default_rng(0).choice(self.entries, 8 * math.isqrt(self.entries), replace=False)
-        sample = _Table(len(picks), None if self.missing is None else self.missing[picks], self.device)
-        numbers, names = sample._by_hashing([each._replace(bits=each.bits[picks]) for each in columns])
+        sample, few = self._sample(columns, picks)
+        numbers, names = sample._by_hashing(few)
         _, once, twice, *_ = np.bincount(np.bincount(numbers[numbers >= 0]), minlength=3).tolist()
         return min(len(names) + once * once // (2 * twice + 2), self.entries)
 
-    def _numbers(self, job: Numbering, places: ndarray, count: int, is_hashed: bool) -> ndarray:
+    def _numbers(self, job: Numbering, places: ndarray, count: int, is_listed: bool) -> ndarray:
         place, number = ndarrays.dtype_of(places), _number_type(count)
         numbers = places if number is place else self._empty(number)
-        variant = Places(Access(place), Access(number), is_hashed=is_hashed)
+        variant = Places(Access(place), Access(number), is_listed=is_listed)
         self._launch(
             kernels.number_places, variant, self.entries, replace(job, numbers=ndarrays.address(numbers))
         )

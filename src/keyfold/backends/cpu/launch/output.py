@@ -76,7 +76,9 @@ class Output:
 
     def writing(self, variant: Variant) -> Variant:
         out = access(self.out, written=True)
-        return variant._replace(out=out, base=access(self.base), includes_self=self._spec.include_self)
+        return variant._replace(
+            out=out, base=access(self.base), includes_self=self._spec.include_self, ddof=self._spec.ddof
+        )
 
     def finisher(self, terms: Variant, columns: int | None, hashes: bool = False) -> int:
         """The kernel that writes out the tables of `terms`. Without `columns`, it runs along the keys."""
