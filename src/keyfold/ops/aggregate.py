@@ -168,7 +168,9 @@ def describe(
     lib, src, src_gaps, weights, weight_gaps = source.lib, source.values, source.gaps, options.weights, None
     dim = read_dim(options.dim, src.ndim)
     keys, gather = _read_indices(source, index, names, dim, options)
-    entries = tuple(keys.shape)
+    entries = (
+        (keys.entries(dim),) if keys is index else tuple(keys.shape)
+    )  # the stand-in's may be of elements
     if not src.ndim:
         src = repeated(lib, src, entries, options.exact)
         src_gaps = None if src_gaps is None else lib.broadcast(src_gaps, entries)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keyfold.arrays import Array, Library, is_array, library, ndarrays
-from keyfold.arrays.layout import overlaps_itself, replace_axis  # noqa: F401
+from keyfold.arrays.layout import overlaps_itself
 from keyfold.core.dispatch import solve
 from keyfold.core.dtypes import INT64, DType, is_lossless
 from keyfold.core.problem import Extent, Index, Take, keys_of, own_index

@@ -3,6 +3,7 @@
 from typing import Any
 
 from keyfold.arrays import Array
+from keyfold.arrays.layout import replace_axis
 from keyfold.core.dispatch import solve
 from keyfold.core.problem import Scatter
 from keyfold.core.reductions import SCATTER_REDUCTIONS
@@ -17,7 +18,6 @@ from keyfold.ops.arguments import (
     read_source,
     read_target,
     repeated,
-    replace_axis,
 )
 from keyfold.prepared.calls import prepared
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from keyfold.arrays import Array, Library
+from keyfold.arrays.layout import replace_axis
 from keyfold.core.dispatch import solve
 from keyfold.core.dtypes import COMPLEX64, FLOAT32, DType
 from keyfold.core.problem import Index, Scatter
@@ -23,7 +24,6 @@ from keyfold.ops.arguments import (
     read_source,
     read_target,
     repeated,
-    replace_axis,
 )
 from keyfold.prepared.calls import prepared
 

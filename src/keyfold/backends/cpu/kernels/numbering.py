@@ -195,7 +195,7 @@ def clear_words(job: Numbering, task: int, worker: int) -> int:
 
 
 def mark_keys(job: Numbering, task: int, worker: int) -> int:
-    """In the thread's own bitmap, until it has `job.size`, which are all. An entry's place is its joint key."""
+    """In the thread's own bitmap, until it has all `job.size`. An entry's place is its joint key."""
     variant, block, found = job.variant, new_block(), job.tables.capacity
     keys, marks = words_at(block), words_at(job.tables.address + worker * job.tables.bytes)
     start, stop = slice_bounds(job, task)

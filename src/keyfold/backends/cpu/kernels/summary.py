@@ -161,7 +161,7 @@ def _clear(builder: Any, given: Any, job: Any, address: Any) -> None:
 
 @primitive(types.none)
 def _add(builder: Any, given: Any, job: Any, spare: Any, entry: Any, *addresses: Any) -> None:
-    """The terms from `entry` on, each to a slot of its own. A NaN that is left out goes to the `spare` slot."""
+    """The terms from `entry` on, each to a slot of its own. An omitted NaN goes to the `spare` slot."""
     variant, lanes = given[0].variant, len(addresses)
     slot, one = _slot_of(variant), Vector.constant(builder, 1, INT64, lanes)
     src, stride = (read_field(builder, Job, job, f"src.{name}") for name in ("address", "entry"))
@@ -245,7 +245,7 @@ def _add_all(job: Summary, table: int, spare: int, start: int, stop: int) -> Non
             a, b = table + _key(job, entry) * step, table + _key(job, entry + 1) * step + turn
             c = table + _key(job, entry + 2) * step + 2 * turn
             d = table + _key(job, entry + 3) * step + 3 * turn
-            if not turn and rarely(a == b or a == c or a == d or b == c or b == d or c == d):
+            if not turn and rarely((a == b) | (a == c) | (a == d) | (b == c) | (b == d) | (c == d)):
                 break
             _add(job, spare, entry, a, b, c, d)
             entry += QUAD
@@ -262,7 +262,7 @@ def _add_all(job: Summary, table: int, spare: int, start: int, stop: int) -> Non
 
 @inline
 def _add_run(job: Summary, slot: int, spare: int, entry: int, stop: int) -> int:
-    """Terms of one key would wait for each other, so they go by four more slots. Gives the first left over."""
+    """Terms of one key would wait for each other, so they go by spare slots. Gives the first one left."""
     step = job.variant.slot_bytes
     while entry + QUAD <= stop:
         prefetch(job.src.address + (entry + _TERMS_AHEAD) * job.variant.src_bytes)
