@@ -102,7 +102,7 @@ def test_the_keys_of_segments_are_no_part_of_the_plan(backend, rng):
 
 def test_bad_arguments_raise_and_leave_later_calls_running():
     with pytest.raises(ValueError, match="reduce must be one of"):
-        kf.explain(kf.aggregate, [1.0], [0], "median")
+        kf.explain(kf.aggregate, [1.0], [0], "mode")
     with pytest.raises(TypeError, match="one of keyfold's operators"):
         kf.explain(np.bincount, [0])
     assert kf.bincount([1]).tolist() == [0, 1]

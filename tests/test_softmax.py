@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import keyfold as kf
+from keyfold.arrays import tensors
 from keyfold.compat import torch_scatter
+from keyfold.prepared.calls import forget
 from support import draw, draw_index
 
 
@@ -49,3 +51,18 @@ def test_the_result_may_be_written_before_the_backward_pass(log):
     (found,) = torch.autograd.grad(kf.softmax(src, [0, 0, 0], log=log).mul_(2)[0], src)
     (right,) = torch.autograd.grad(2 * (src.log_softmax if log else src.softmax)(0)[0], src)
     torch.testing.assert_close(found, right)
+
+
+@pytest.mark.parametrize(("given", "copies"), [((4, 50, 1, 1), 0), ((1, 50, 3, 2), 0), ((4, 50, 3, 1), 1)])
+def test_a_broadcast_index_is_copied_only_if_its_axes_do_not_merge(rng, monkeypatch, given, copies):
+    src, index = torch.tensor(draw(rng, (4, 50, 3, 2))), torch.tensor(draw_index(rng, given, 5))
+    expected, copied = torch_scatter.scatter_softmax(src, index.expand(src.shape).clone(), 1, 5), []
+    forget()
+    monkeypatch.setattr(tensors, "copy", lambda array: copied.append(array) or array.contiguous())
+    assert torch.equal(torch_scatter.scatter_softmax(src, index, 1, 5), expected)
+    assert len(copied) == copies
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_logarithm_beyond_half_precision_is_silent():
+    assert kf.softmax(np.float16([20, -65504]), [0, 0], log=True).tolist() == [0, -np.inf]

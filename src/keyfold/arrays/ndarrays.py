@@ -115,7 +115,7 @@ def repeat_positions(counts: ndarray, total: int) -> ndarray:
     return np.repeat(arange(counts, len(counts)), counts)
 
 
-@np.errstate(under="ignore")
+@np.errstate(under="ignore", over="ignore")
 def cast(array: ndarray, dtype: DType) -> ndarray:
     return array.astype(native(dtype), copy=False)
 

@@ -3,6 +3,7 @@
 The axes beside `dim` are independent, so they may be reordered and merged, into a batch and columns.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -21,6 +22,12 @@ class Axes(NamedTuple):
 
     def length(self, axes: list[int]) -> int:
         return math.prod([self.shape[axis] for axis in axes])
+
+    def suit(self, layout: Layout) -> bool:
+        """Whether an array of their shape can walk each list as one."""
+        steps = layout.strides
+        pairs = (pair for axes in (self.batch, self.column) for pair in itertools.pairwise(axes))
+        return all(steps[outer] == steps[inner] * self.shape[inner] for inner, outer in pairs)
 
     def operand(self, layout: Layout) -> Operand:
         steps = _strides(layout, self.entry, len(self.shape))
@@ -45,6 +52,12 @@ def merge_axes(dim: int, out: Layout, *inputs: Layout) -> Axes:
         merged.insert(0, [])
     column, batch = [*merged, [], []][:2]
     return Axes(shape, batch, dim, column, tuple(spare))
+
+
+def around(dim: int, shape: Shape) -> Axes:
+    """Of a row-major array: the axes before `dim` are the batch, and those behind it the columns."""
+    long = [axis for axis in reversed(range(len(shape))) if shape[axis] != 1]
+    return Axes(shape, [axis for axis in long if axis < dim], dim, [axis for axis in long if axis > dim])
 
 
 def _strides(layout: Layout, dim: int, rank: int) -> Shape:

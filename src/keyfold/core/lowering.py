@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from keyfold.arrays import Array, Library, ndarrays
-from keyfold.core.axes import Axes, merge_axes
+from keyfold.core.axes import Axes, around, merge_axes
 from keyfold.core.dtypes import INT64, position_type
 from keyfold.core.problem import Cumsum, Dots, Fresh, Histogram, Index, Scatter, Take, held_array, keys_of
 from keyfold.core.reductions import REDUCTIONS, fill_is_identity, on_type, term_type
@@ -118,16 +118,15 @@ def _along_entries(kind: str, lib: Library, problem: Take | Cumsum, out: Array, 
 
 
 def spread(lib: Library, problem: Take, formula: str, operands: Sequence[Array], out: Array) -> Lowered:
-    """Every array but a 1-D index is dense."""
-    keys, dim, shape = keys_of(problem.index), problem.dim, out.shape
-    axes = Axes(shape, list(range(dim)), dim, list(range(dim + 1, len(shape))))
+    """Every array but the index is dense."""
+    keys, dim, axes = keys_of(problem.index), problem.dim, around(problem.dim, out.shape)
     width = axes.length(axes.column)
 
     def rows(array: Array) -> Operand:
         step = lib.dtype_of(array).itemsize
         return Operand(lib.dtype_of(array), array.shape[dim] * width * step, width * step, step)
 
-    values = rows(keys) if keys.ndim > 1 else _rows(keys).operand(lib.layout(keys))
+    values = axes.operand(lib.layout(keys))
     arrays = dict(zip(("weights", "base"), operands, strict=False), out=out, src=problem.src)
     fields = {name: rows(array) for name, array in arrays.items()}
     spec = _spec("spread", lib, axes, [(problem.index, values)], formula=formula, **fields)

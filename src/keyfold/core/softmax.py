@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from keyfold.arrays import Array, Library, library
 from keyfold.arrays.layout import is_dense, replace_axis
+from keyfold.core.axes import around
 from keyfold.core.dtypes import BOOL
 from keyfold.core.problem import Fresh, Index, Problem, Scatter, Softmax, Take, keys_of
 
@@ -50,8 +51,8 @@ Spread = Callable[[Take, str, tuple[Array, ...], bool], Array]
 
 def normalize(lib: Library, solve: Solve, spread: Spread, problem: Softmax) -> Array:
     src, dim, index = _dense(lib, problem.src), problem.dim, problem.index
-    if index.is_elementwise:
-        index = replace(index, values=_dense(lib, index.values))
+    if index.is_elementwise and not around(dim, src.shape).suit(lib.layout(index.values)):
+        index = replace(index, values=lib.copy(index.values))
     checked = replace(index, invalid="skip")
     target = Fresh(replace_axis(src.shape, dim, index.size), lib.dtype_of(src), 0)
 
