@@ -127,6 +127,28 @@ def test_a_run_of_two_levels_of_pieces(rng, reduce):
         check(kf.aggregate, small(rng, (36_000, 2)), index, reduce, size=4, exactly=True)
 
 
+@pytest.mark.parametrize("form", ["group", "segments"])
+def test_nothing_is_launched_for_levels_that_no_run_of_a_groups_reaches(rng, launched, form):
+    src = small(rng, (900, 3))
+    with on(**SHORT_PIECES):
+        # One after another, since prepared calls must keep up.
+        for longest, levels in (7, 0), (8, 1), (63, 1), (64, 2), (512, 3), (7, 0):
+            index = np.arange(900) // longest
+            given = index if form == "group" else np.searchsorted(index, np.arange(index[-1] + 2))
+            groups = HERE.run(getattr(kf, form), given)
+            launched.clear()
+            reference.check(HERE.run(kf.aggregate, src, groups), reference.aggregate(src, index))
+            assert launched == ["reduce_pieces"] * levels + ["reduce_runs"]
+
+
+def test_logsumexp_is_as_accurate_far_below_the_peak():
+    gaps = np.append(np.linspace(0, 110, 500), [1e30, np.inf, np.nan]).astype("float32")
+    src, index = np.stack([np.zeros_like(gaps), -gaps], 1).ravel(), np.arange(2 * len(gaps)) // 2
+    with on():
+        result = HERE.run(kf.aggregate, src, index, "logsumexp").cpu()
+    np.testing.assert_allclose(result, np.log1p(np.exp(-gaps.astype(float))), rtol=1e-6, atol=3e-45)
+
+
 def test_a_runs_bits_do_not_depend_on_its_neighbours(rng):
     src, index = draw(rng, (900, 3)), draw_index(rng, 900, 4)
     with on("sort", **SHORT_PIECES):

@@ -16,6 +16,7 @@ class Chip:
     most_programs: int = 1 << 20  # in one launch
     has_float64: bool = True
     has_atomics: bool = True  # on 32- and 64-bit integers
+    has_rough_exp: bool = True  # in float32 it rounds `x / ln 2`, so its error grows with `x`
     maps_host_memory: bool = False  # kernels can write to pinned memory
     table_bytes: int = 0  # for a table of one program's own
     has_shared: bool = False  # that table is on chip, through `nvidia.shared`, and not in the workspace

@@ -18,6 +18,7 @@ def _chip(name: str, cores: int, buffer_kib: int, has_wide_unsigned: bool) -> As
         most_programs=cores,
         has_float64=False,
         has_atomics=False,  # it has some, but they take a lock or stop the grid from folding onto the cores
+        has_rough_exp=False,
         block=256,
         planners=plan,
         buffer_bytes=buffer_kib * 1024,

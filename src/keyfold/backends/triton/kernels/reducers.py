@@ -34,6 +34,7 @@ class Reducer:
     counts: bool  # terms may be left out on the way, so the length of a run is not their number
     omit_nan: bool
     include_self: bool
+    splits_exp: bool
     dtypes: tuple[DType, ...]  # of the parts of a state
     types: tuple[tl.dtype, ...]  # the same, for kernels
     neutral: tuple[int, ...]  # the bits of the state of no terms
@@ -130,7 +131,7 @@ def merge(x, y, REDUCER: tl.constexpr):
     elif REDUCER.kind == "logsumexp":
         leads = x[0] > y[0]
         peak = tl.where(leads, x[0], y[0])
-        lesser = (tl.where(leads, y[1], x[1]) + 1) * _share(tl.where(leads, y[0], x[0]), peak)
+        lesser = (tl.where(leads, y[1], x[1]) + 1) * _share(tl.where(leads, y[0], x[0]), peak, REDUCER)
         state = (peak, tl.where(leads, x[1], y[1]) + lesser)
     elif REDUCER.kind == "prod":
         state = multiply((x[0], x[1]), (y[0], y[1])) if REDUCER.paired else (x[0] * y[0],)
@@ -145,8 +146,18 @@ def merge(x, y, REDUCER: tl.constexpr):
 
 
 @device_function
-def _share(x, peak):
-    return tl.exp(tl.where(x == peak, 0, x - peak))  # infinities must not meet in a difference
+def _share(x, peak, REDUCER: tl.constexpr):
+    gap = tl.where(x == peak, 0, x - peak)  # infinities must not meet in a difference
+    if REDUCER.splits_exp:  # into a power of two and a rest, with ln 2 in two parts
+        power = (tl.where(gap > -160, gap, -160) * 1.442695).to(tl.int32)
+        share = tl.exp(gap - power * 0.693359375 + power * 2.1219444e-4)
+        half = power >> 1  # the whole power may be out of range
+        share = (
+            share * from_bits(half + 127 << 23, tl.float32) * from_bits(power - half + 127 << 23, tl.float32)
+        )
+    else:
+        share = tl.exp(gap)
+    return share
 
 
 @device_function

@@ -53,6 +53,7 @@ def reducer_for(spec: Spec, chip: Chip, counts: bool = False) -> Reducer:
         counts,
         spec.omit_nan,
         spec.include_self and kind != "last",
+        kind == "logsumexp" and term is FLOAT32 and chip.has_rough_exp,
         dtypes,
         tuple(map(element_type, dtypes)),
         tuple(_bits(*part) for part in state),
