@@ -11,9 +11,10 @@ test-gpu:
 	$(PYTHON) -c "import torch; torch.cuda.init()"
 	$(PYTHON) tests/report.py $(GPU_REPORT) \
 	    '$(PYTHON) -m torch.utils.collect_env' \
-	    '$(GPU_PYTHON) -m pytest -q -n auto --maxprocesses=16 $(ON_TRITON) $(ARGS)' \
+	    '$(GPU_PYTHON) -m pytest -q -n auto --maxprocesses=16 --continue-on-collection-errors $(ON_TRITON) $(ARGS)' \
 	    '$(GPU_PYTHON) -m keyfold bench --quick --peers --device cuda'
 
 # No GPU is needed: the code that is compiled for an H100 runs on the host.
 test-ptx: $(VENV)/.test-installed
-	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=0 $(BIN)/pytest -n 2 $(ON_TRITON) $(ARGS)
+	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=0 $(BIN)/pytest -n 2 $(ON_TRITON) \
+	    --ignore=tests/triton/test_compiled_kernels.py $(ARGS)

@@ -21,6 +21,17 @@ TABLES = "owned", "private", "atomic"
 WILD = [-(2**63), -(2**32), -1, 2**31, 2**32, 2**32 + 1, 2**63 - 1]
 FEW_CORES = {"cores": 2, "most_programs": 3}  # programs then go round their loops, and own many fibers
 
+# Calls that never wait.
+QUIET = {
+    "counts": lambda index, src, groups: kf.bincount(index, length=99, invalid="assert"),
+    "weights": lambda index, src, groups: kf.bincount(index, src[:, 0], length=99, invalid="skip"),
+    "rows": lambda index, src, groups: kf.aggregate(src, index, size=99, invalid="assert"),
+    "groups": lambda index, src, groups: kf.aggregate(src, groups, "mean", gather=groups),
+    "softmax": lambda index, src, groups: kf.softmax(src, groups),
+    "in place": lambda index, src, groups: kf.index_add_(src[:99].clone(), 0, index, src, invalid="skip"),
+    "group": lambda index, src, groups: kf.aggregate(src, kf.group(index, 99, invalid="assert")),
+}
+
 
 @contextmanager
 def on(strategy=None, **facts):

@@ -11,8 +11,24 @@ from torch.utils._pytree import tree_leaves
 
 _FROM_THE_HOST = torch.tensor, torch.as_tensor, torch.arange, torch.zeros, torch.ones, torch.full, torch.randn
 _ACROSS = torch.Tensor.copy_, torch.Tensor.__getitem__, torch.Tensor.__setitem__  # may take the host's too
+_WAITS = {
+    "item",
+    "tolist",
+    "numpy",
+    "cpu",
+    "nonzero",
+    "unique",
+    "__bool__",
+    "__int__",
+    "__index__",
+    "__float__",
+}
 
 _on_device = weakref.WeakKeyDictionary()
+
+
+def on_wait(name):
+    """For tests to replace."""
 
 
 def _storage(value):
@@ -52,6 +68,8 @@ class Placement(TorchFunctionMode):
             and not kwargs.get("force")
         ):
             raise TypeError("can't convert a device's tensor to numpy")
+        if True in places and func.__name__ in _WAITS:
+            on_wait(func.__name__)
         result = func(*args, **kwargs)
         if func is torch.Tensor.cpu:
             return place(result.clone(), False) if True in places else result

@@ -11,20 +11,11 @@ import torch
 from gpu_cases import CASES, Maker
 
 import keyfold as kf
+from compiled import QUIET
 from keyfold.backends.triton.runtime import launcher
 from reference import bits
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
-QUIET = {
-    "counts": lambda index, src, groups: kf.bincount(index, length=99, invalid="assert"),
-    "weights": lambda index, src, groups: kf.bincount(index, src[:, 0], length=99, invalid="skip"),
-    "rows": lambda index, src, groups: kf.aggregate(src, index, size=99, invalid="assert"),
-    "groups": lambda index, src, groups: kf.aggregate(src, groups, "mean", gather=groups),
-    "softmax": lambda index, src, groups: kf.softmax(src, groups),
-    "in place": lambda index, src, groups: kf.index_add_(src[:99].clone(), 0, index, src, invalid="skip"),
-    "group": lambda index, src, groups: kf.aggregate(src, kf.group(index, 99, invalid="assert")),
-}
 
 
 def _parts(result):
@@ -156,6 +147,17 @@ def test_more_than_two_to_the_31_entries():
     assert kf.aggregate(src, index, dtype=torch.float32)[:, -1].tolist() == [2**20 + 2, 2**20 + 1]
     keys = src.view(torch.uint8).view(-1)[: 2**31 + 2]
     assert kf.bincount(keys, length=256, invalid="skip")[[0, 0x3C]].tolist() == [2**30 + 1] * 2
+
+
+@pytest.mark.parametrize(("reduce", "size"), [("sum", 2**24), ("prod", 2**10), ("logsumexp", 2**22)])
+def test_the_memory_that_a_call_takes(reduce, size):
+    """With what `torch.sort` allocates for itself, which plans can only estimate."""
+    maker = Maker("cuda")
+    src, index = maker.data(2**24), maker.index(size, 2**24)
+    torch.cuda.reset_peak_memory_stats()
+    out = kf.aggregate(src, index, reduce, size=size)
+    taken = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert taken <= src.nbytes + index.nbytes + out.nbytes + (2 << 20)  # the allocator rounds up
 
 
 def test_assert_fails_on_the_device():

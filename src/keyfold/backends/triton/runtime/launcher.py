@@ -78,8 +78,7 @@ def _start(
         for slots, addresses, variant in calls:
             for step, own in zip(recipe.steps[first:stop], numbers[first:stop], strict=True):
                 if isinstance(step, LibraryCall):
-                    args = bound(step, own).args
-                    step.function(*(_tensor(arg, slots) if type(arg) is Buffer else arg for arg in args))
+                    _call(step, own, slots)
                 elif step.least_run <= longest_run:
                     launch(step, own, addresses, variant)
 
@@ -155,12 +154,19 @@ def _fixed(step: Any) -> Any:
     return step
 
 
-def _tensor(buffer: Buffer, slots: Sequence[Any]) -> torch.Tensor:
-    array = slots[buffer.slot]
-    if buffer.slot != Slot.WORKSPACE:
-        return array
-    end = buffer.offset + buffer.length * buffer.dtype.itemsize
-    return array[buffer.offset : end].view(tensors.NATIVE[buffer.dtype])
+def _call(step: LibraryCall, numbers: Integers, slots: Sequence[Any]) -> None:
+    """Each of its arguments is a `Buffer` or an integer."""
+    following, args = iter(numbers[1:]).__next__, []
+    for arg in step.args:
+        if type(arg) is not Buffer:
+            args.append(following())
+            continue
+        array, offset, length = slots[arg.slot], following(), following()
+        if arg.slot == Slot.WORKSPACE:
+            start = offset // arg.dtype.itemsize
+            array = array.view(tensors.NATIVE[arg.dtype]).as_strided((length,), (1,), start)
+        args.append(array)
+    step.function(*args)
 
 
 def launch(step: Launch, numbers: Integers, addresses: Integers, variant: tuple[int | None, bool]) -> None:
