@@ -62,7 +62,8 @@ FORMS = {
     "a narrow source": (PLAIN, lambda x, w, i, j: zeros(x).index_add(0, i, w[:, None] * x[j].sin())),
     "zeros that take part": ("index_reduce", lambda x, w, i, j: zeros(x).index_reduce(0, i, x[j], "amax")),
     "alpha": ("index_add", lambda x, w, i, j: zeros(x).index_add(0, i, x[j], alpha=2)),
-    "a target": ("index_add", lambda x, w, i, j: x.index_add(0, i, x[j])),
+    "a target": ("index_add_", lambda x, w, i, j: x.index_add(0, i, x[j])),
+    "a computed target": ("index_add", lambda x, w, i, j: x.sin().index_add(0, i, x[j])),
     "some columns": ("scatter_add", lambda x, w, i, j: zeros(x).scatter_add(0, i[:, None], x[j, :1])),
     "elements": ("scatter_add", lambda x, w, i, j: zeros(x).scatter_add(0, torch.stack([i, j, i], 1), x[j])),
     "one value": ("_index_put_impl_", lambda x, w, i, j: zeros(x).index_put((i,), x[0], accumulate=True)),
@@ -71,7 +72,7 @@ FORMS = {
         lambda x, w, i, j: zeros(x).index_put((i, j % 3), w, accumulate=True),
     ),
     "masked": ("_index_put_impl_", masked),
-    "scatter": ("scatter", lambda x, w, i, j: x.scatter(0, across(i, x), 2, reduce="multiply")),
+    "scatter": ("scatter_", lambda x, w, i, j: x.scatter(0, across(i, x), 2, reduce="multiply")),
     "put": ("put_", lambda x, w, i, j: x.put(i, w, accumulate=True)),
 }
 
@@ -167,3 +168,20 @@ def test_an_embeddings_gradient_does_not_stall():
         torch.compile(functional.embedding)(torch.zeros(50, 100, dtype=torch.int64), table).sum().backward()
     assert table.grad.tolist() == [[4992, 4992], [0, 0]]
     assert report.taken == {"embedding_dense_backward": 1}
+
+
+@exhaustive
+def test_an_update_in_place_copies_nothing():
+    def update(table, x, i):
+        table.index_add_(0, i, x[i])
+
+    (x, _, i, _), compiled = graph(), torch.compile(update)
+    table, expected = torch.zeros(2, 1 << 16, 3)
+    update(expected, x, i)
+    with kf.accelerate():
+        compiled(table.clone(), x, i)
+        with torch.profiler.profile(profile_memory=True) as profiler:
+            compiled(table, x, i)
+    assert_close(table, expected)
+    assert "aten::index_add_" in {event.name for event in profiler.events()}
+    assert max(event.cpu_memory_usage for event in profiler.events()) < table.nbytes

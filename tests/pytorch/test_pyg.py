@@ -1,6 +1,7 @@
 """PyG's layers under `accelerate()`: what is fused, and that all else stays as PyTorch has it."""
 
 import copy
+import functools
 import pickle
 from types import SimpleNamespace
 
@@ -203,6 +204,21 @@ def test_other_forms_of_features_and_edges():
     assert fuses(lambda: layer(x, edges.T.contiguous().T.int(), weights), [x, weights])
     layer.decomposed_layers = 2
     assert fuses(lambda: layer(x, edges, weights), [x, weights])
+
+
+@pytest.mark.parametrize("count", [9, EDGES])
+def test_a_softmax_may_be_written_to(count):
+    _, weights, edges = graph(edges=count)
+    assert not fuses(lambda: softmax(weights, edges[1], num_nodes=NODES).mul_(2), [weights])
+
+
+def test_autocast_gives_pytorchs_types():
+    x, weights, edges = graph(torch.float32)
+    for layer, more in ((nn.GCNConv(WIDTH, 3), [weights.abs()]), (nn.GATConv(WIDTH, 3), [])):
+        with torch.autocast("cpu"):
+            assert fuses(
+                functools.partial(layer, x, edges, *[each.detach() for each in more]), [x], atol=0.1, rtol=0.1
+            )
 
 
 def test_second_derivatives():

@@ -91,3 +91,17 @@ import torch
 GCNConv(4, 4)(torch.ones(9, 4), torch.randint(9, (2, 5000)))
 """
     assert "took 1 x PyG's messages, fused" in run(tmp_path, {"layer.py": program}, "layer.py").stderr
+
+
+@exhaustive
+def test_compiled_code_is_exact_although_it_was_cached_without_keyfold(tmp_path):
+    program = """
+import torch
+pool = torch.compile(lambda x, index: x.new_zeros(2).index_add(0, index, x))
+print(pool(torch.tensor([1e30, 1, -1e30]), torch.zeros(3, dtype=torch.int64))[0].item())
+"""
+    (tmp_path / "pool.py").write_text(program)
+    assert subprocess.check_output([sys.executable, tmp_path / "pool.py"], text=True) == "0.0\n"
+    for _ in range(2):
+        done = run(tmp_path, {}, "--exact", "pool.py")
+        assert (done.stdout, "took 1 x compiled scatter" in done.stderr) == ("1.0\n", True), done.stderr

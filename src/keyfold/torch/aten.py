@@ -54,16 +54,17 @@ def _check_alpha(target: Tensor, alpha: Any) -> None:
 
 
 def _check_apart(target: Tensor, *inputs: Tensor) -> None:
-    def span(array: Tensor) -> range:
-        return range(array.data_ptr(), array.data_ptr() + byte_range(tensors.layout(array))[1])
-
     if not target.is_contiguous() and overlaps_itself(tensors.layout(target)):
         raise Uncovered("a target that overlaps itself")
     for array in inputs:
         if tensors.shares_storage(array, target):
-            written, read = span(target), span(array)
+            written, read = _span(target), _span(array)
             if written.start < read.stop and read.start < written.stop:
                 raise Uncovered("an input that overlaps the target")
+
+
+def _span(array: Tensor) -> range:
+    return range(array.data_ptr(), array.data_ptr() + byte_range(tensors.layout(array))[1])
 
 
 def _target(target: Tensor, in_place: bool, index: Tensor, src: Tensor) -> Tensor:

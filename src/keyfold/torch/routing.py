@@ -26,9 +26,11 @@ def install(undo: ExitStack) -> None:
         name = f"aten::{overload}"
         for key in (layout + device for device in _DEVICES):
             if torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, key):
-                kernel = make(overload.partition(".")[0], torch.library.get_kernel(name, key))
+                keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+                original = functools.partial(torch.library.get_kernel(name, key).call_boxed, keys)
+                kernel = make(overload.partition(".")[0], original)
                 tensors.hide_from_dynamo(kernel)
-                library.impl(overload, kernel, key, with_keyset=True)
+                library.impl(overload, kernel, key)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -50,18 +52,18 @@ def without_triton(error: Unavailable) -> str:
     return reason
 
 
-def _counted(name: str, original: Any) -> Callable[..., Any]:
-    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+def _counted(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(*arguments: Any, **options: Any) -> Any:
         report.handed_back(name, "keyfold has no kernel for it")
-        return original.call_boxed(keys, *arguments, **options)
+        return original(*arguments, **options)
 
     return kernel
 
 
-def _routed(route: Route, name: str, original: Any) -> Callable[..., Any]:
+def _routed(route: Route, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     function = route.function
 
-    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+    def kernel(*arguments: Any, **options: Any) -> Any:
         gradients, error = torch.is_grad_enabled(), None
         torch._C._set_grad_enabled(False)  # autograd has recorded the operator already
         try:
@@ -82,10 +84,10 @@ def _routed(route: Route, name: str, original: Any) -> Callable[..., Any]:
         report.handed_back(name, reason)
         if error is not None:
             # PyTorch words the error of a bad call. If it finds none, the fault is keyfold's.
-            original.call_boxed(keys, _scratch(arguments[0]), *arguments[1:], **_spare_out(options))
+            original(_scratch(arguments[0]), *arguments[1:], **_spare_out(options))
             if not hasattr(error, "fault"):  # PyTorch overlooks a bad index that it has no use for
                 raise error
-        return original.call_boxed(keys, *arguments, **options)
+        return original(*arguments, **options)
 
     return kernel
 

@@ -49,7 +49,6 @@ def install() -> None:
 
     compile_fx.__signature__ = signature  # type: ignore[attr-defined]
     module.compile_fx = compile_fx
-    torch._dynamo.reset_code_caches()  # what has been compiled so far has no guard
 
 
 def _guard() -> None:

@@ -32,6 +32,16 @@ def _twin(op: Any) -> Any:
     return _define(name.replace(".", "_").lstrip("_"), f"({schema}", call, call)
 
 
+def _writing_twin(op: Any) -> Any:
+    name, _, schema = str(op._schema).removeprefix("aten::").partition("(")
+    schema = schema.replace(" self,", " target,", 1).rpartition("->")[0]
+
+    def call(*arguments: Any, **options: Any) -> None:
+        op(*arguments, **options)
+
+    return _define(name.replace(".", "_"), f"({schema}-> ()", call, lambda *_, **__: None)
+
+
 PUTS = (aten.index_put.default, aten._unsafe_index_put.default, aten.put.default)  # that may accumulate
 TWINS = {
     op: _twin(op)
@@ -46,6 +56,11 @@ TWINS = {
         aten.index_reduce.default,
         aten.embedding_dense_backward.default,
     )
+}
+WRITING_TWINS: dict[Any, Any] = {
+    op: _writing_twin(getattr(getattr(aten, f"{op._opname}_"), op._overloadname))
+    for op in TWINS
+    if hasattr(aten, f"{op._opname}_")
 }
 
 

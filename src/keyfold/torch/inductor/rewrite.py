@@ -1,8 +1,10 @@
 """Replaces the accumulating scatters of a graph, with the gather and the product before them if it can."""
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.operator_schemas import normalize_function
@@ -33,7 +35,7 @@ def rewrite(graph: Graph) -> None:
             continue
         if node.target in ops.PUTS and not _arguments(node)["accumulate"]:
             continue
-        if not _fuse(node):
+        if not (_fuse(node) or _write_in_place(node)):
             node.target = ops.TWINS[node.target]
     graph.eliminate_dead_code()
 
@@ -57,6 +59,20 @@ def _fuse(node: Node) -> bool:
     sources, wraps = gather and _flat(node, gather), [rows.wraps, bool(gather and gather.wraps)]
     node.args = src, _flat(node, rows), sources, weights, size, rows.dim, reduce, wraps
     node.target, node.kwargs = ops.aggregate, {}
+    node.meta.pop("eager_input_vals", None)
+    return True
+
+
+def _write_in_place(node: Node) -> bool:
+    """Let Inductor update an input where it is, as it would have, if the program asked for that."""
+    target, *rest = _arguments(node).items()
+    op, array, out = ops.WRITING_TWINS.get(node.target), target[1], _value(node)
+    if op is None or array.op != "placeholder" or not (_value(array).is_contiguous() and out.is_contiguous()):
+        return False
+    with node.graph.inserting_before(node):
+        call = node.graph.call_function(auto_functionalized, (op,), {"target": array, **dict(rest)})
+    call.meta = _tags(node) | {"val": (None, out)}
+    node.target, node.args, node.kwargs = operator.getitem, (call, 1), {}
     node.meta.pop("eager_input_vals", None)
     return True
 
@@ -173,9 +189,12 @@ def _call(before: Node, op: Any, first: Any, *rest: Any) -> Any:
         return value
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, (first, *rest))
-    node.meta = {name: before.meta[name] for name in _TAGS if name in before.meta}
-    node.meta["val"] = value
+    node.meta = _tags(before) | {"val": value}
     return node
+
+
+def _tags(node: Node) -> dict[str, Any]:
+    return {name: node.meta[name] for name in _TAGS if name in node.meta}
 
 
 def _arguments(node: Node) -> dict[str, Any]:

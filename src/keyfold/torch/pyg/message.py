@@ -56,6 +56,7 @@ class Message:
             # PyTorch would save the messages. The program is free to write to what they were made of.
             picks, learns = reduce not in ("sum", "mean"), weights is not None and weights.requires_grad
             source = source.clone() if learns or (picks and source.requires_grad) else source
+            weights = weights.clone() if picks and weights is not None else weights
         out = kf.aggregate(source, index, reduce, dim=self._dim, gather=self._gather, weights=weights)
         return out if self._keeps_rows() else out.view(index.size, *self.shape[1:])
 

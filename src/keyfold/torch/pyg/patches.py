@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -43,6 +43,10 @@ _LAYER_HOOKS = tuple(
     f"_{step}_forward{when}_hooks" for step in ("message", "aggregate") for when in ("_pre", "")
 )
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_LEFT_TO_PYG = (
+    IndexError,
+    Unavailable,
+)  # for it to word the one, and the routed operators to report the other
 _COLLECTORS = frozenset(("_index_select", "_lift", "_collect", "collect"))
 
 
@@ -78,30 +82,34 @@ def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
             vars(module)["softmax"] = new
 
 
-def _may_take(src: Any, index: Any) -> bool:
-    if under_dynamo() or not isinstance(index, Tensor) or torch.jit.is_tracing():
-        return False
-    # Exact sums must not depend on the size of a batch, which a change of method would make them do.
-    entries = index.numel()
-    is_large = type(entries) is int and entries >= (1 if settings.all_exact else LEAST_EDGES)
-    return is_large and is_plain(src) and src.numel() > 0
+def _is_eager() -> bool:
+    return not (under_dynamo() or torch.jit.is_tracing())
 
 
-def _groups(src: Any, index: Any, dim: int, size: int | None) -> kf.Groups | None:
+def _is_large(index: Any) -> bool:
+    """Exact sums must not depend on the size of a batch, which a change of method would make them do."""
+    entries = index.numel() if isinstance(index, Tensor) else None
+    return type(entries) is int and entries >= (1 if settings.all_exact else LEAST_EDGES)
+
+
+def _fits(src: Any, index: Any, dim: int) -> bool:
+    """Whether keyfold would read these as PyTorch does."""
+    is_known = type(index) is Tensor or type(index).__module__ == "torch_geometric.index"
+    return (
+        is_known
+        and index.ndim == 1
+        and index.dtype in (torch.int64, torch.int32)
+        and index.device == src.device
+        and -src.ndim <= dim < src.ndim
+        and 0 not in src.shape
+    )
+
+
+def _groups(index: Tensor, size: Any) -> kf.Groups | None:
     """The `Groups` of an index, or None if the call is to stay PyG's."""
-    if not (index.ndim == 1 and index.dtype in (torch.int64, torch.int32) and index.device == src.device):
-        return None
-    if type(size) is not int or not -src.ndim <= dim < src.ndim:
-        return None
-    if type(index) is not Tensor:
-        if not type(index).__module__.startswith("torch_geometric."):
-            return None
-        index = tensors.plain(index, "index")
     try:
-        return grouped(index, size)
-    except IndexError:  # for PyG to word
-        return None
-    except Unavailable:  # which the routed operators report
+        return grouped(tensors.plain(index, "index"), size) if type(size) is int else None
+    except _LEFT_TO_PYG:
         return None
 
 
@@ -123,10 +131,9 @@ def _gathering(base: Any, kinds: dict[type, str]) -> Callable[..., Any]:
         )
 
     def _index_select_safe(layer: Any, src: Any, index: Any) -> Any:
-        if not _may_take(src, index):
-            return original(layer, src, index)
         dim = layer.node_dim
-        gather = _groups(src, index, dim, src.size(dim))
+        may_take = _is_eager() and _is_large(index) and is_plain(src) and _fits(src, index, dim)
+        gather = _groups(index, src.shape[dim]) if may_take else None
         if gather is None:
             return original(layer, src, index)
         dim %= src.ndim
@@ -172,7 +179,7 @@ def _reducing(original: Callable[..., Any], how: str) -> Callable[..., Any]:
         **rest: Any,
     ) -> Any:
         if type(x) is Message:
-            if x.is_pending(dim) and (groups := _groups(x, index, dim, dim_size)) is not None:
+            if x.is_pending(dim) and _fits(x, index, dim) and (groups := _groups(index, dim_size)):
                 report.took("PyG's messages, fused")
                 return x.reduced(groups, how)
             x = x.build()
@@ -184,11 +191,15 @@ def _reducing(original: Callable[..., Any], how: str) -> Callable[..., Any]:
 def _normalizing(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def softmax(src: Any, index: Any = None, ptr: Any = None, num_nodes: Any = None, dim: int = 0) -> Any:
-        if _may_take(src, index) and report.is_on and ptr is None:
-            groups = _groups(src, index, dim, num_nodes)
-            if groups is not None and index.shape[0] == src.shape[dim]:
+        may_take = _is_eager() and report.is_on and ptr is None and is_plain(src) and _fits(src, index, dim)
+        if may_take and src.is_cuda and src.itemsize < 4:
+            may_take = not torch.is_autocast_enabled("cuda")  # where PyG's result would be float32
+        if may_take and len(index) == src.shape[dim] and (num_nodes is None or type(num_nodes) is int):
+            keys = (_is_large(index) and _groups(index, num_nodes)) or index
+            with suppress(*_LEFT_TO_PYG):
+                out = kf.softmax(src, keys, size=num_nodes, dim=dim, invalid="assert")
                 report.took("PyG's softmax")
-                return kf.softmax(src, groups, dim=dim)
+                return out.clone() if out.requires_grad else out  # PyG's may be written to; ours is saved
         return original(src, index, ptr, num_nodes, dim)
 
     softmax.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
