@@ -15,6 +15,7 @@ from keyfold.bench.workload import is_installed
 from keyfold.bench.workloads import (
     everyday,
     graphs,
+    group_by,
     programs,
     row_peers,  # noqa: F401  (it enters the peers of Rows)
 )
@@ -267,6 +268,8 @@ FAMILIES = (
     Family("Exact sums", _exact),
     Family("Fused", _fused),
     Family("Graphs", graphs.cases),
+    Family("Group by", group_by.cases),
+    Family("Statistics", group_by.statistics),
     Family("Programs", programs.cases),
     Family("torch_scatter", _stand_in),
     Family("Dask", _dask),
