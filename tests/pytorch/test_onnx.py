@@ -78,6 +78,18 @@ def other_reductions(x, weights, index, gather, padded):
     ]
 
 
+def statistics(x, weights, index, gather, padded):
+    options = {"size": x.shape[0], "gather": gather, "ignore_index": -1}
+    return [
+        *kf.aggregate(x, padded, ("count", "first", "last", "var"), **options),
+        *kf.aggregate(x[:, :1], padded, ("count", "last", "median"), nan="omit", **options),
+        kf.aggregate(weights, index, "std", size=x.shape[0], ddof=1),
+        kf.aggregate(x[:, :1], padded, "quantile", q=0.3, **options),
+        kf.aggregate(weights, padded, "quantile", q=0, size=x.shape[0], invalid="skip"),
+        kf.cumsum(x[gather], padded, size=x.shape[0], ignore_index=-1),
+    ]
+
+
 def targets(x, weights, index, gather, padded):
     terms, grid, written = x[gather], torch.stack([index, gather, index], 1), x.clone()
     kf.at(written, (padded, index % 3), weights)
@@ -118,7 +130,7 @@ def more_of_the_stand_in(x, weights, index, gather, padded):
 
 
 COMPOSITES = ("mul", "std", "softmax", "log_softmax", "logsumexp")
-MORE = (other_reductions, targets, counts_and_groups, more_of_the_stand_in)
+MORE = (other_reductions, statistics, targets, counts_and_groups, more_of_the_stand_in)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import functools
 import pickle
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch_geometric
@@ -134,6 +135,11 @@ class UsesOperators(Base):
         return (x_j * (x_j > 0) if w is not None else x_j) * (1 - x_j[:, :1] ** 2 + w / x_j @ x_j.T[:, :1])
 
 
+class ScalesByNumPy(Base):
+    def message(self, x_j, w):
+        return np.float64(3) * x_j
+
+
 class CallsAFunction(Base):
     def message(self, x_j, w):
         return Twice.apply(x_j) if w is not None else x_j
@@ -176,7 +182,7 @@ class Propagates(Weighted):
 
 DEFERRED = (Weighted, Factors, Heads, WritesToTheFactors, WritesAfterTheProduct)
 BUILT = (WritesUnderAView, WritesThroughAView, WeighsEachColumn, UsesOperators, CallsAFunction, Checkpoints)
-BUILT += (CallsAnOp, KeepsIt, LooksWithoutGradients, Updates, Aggregates, Propagates)
+BUILT += (CallsAnOp, ScalesByNumPy, KeepsIt, LooksWithoutGradients, Updates, Aggregates, Propagates)
 
 
 @pytest.mark.parametrize("kind", DEFERRED + BUILT, ids=lambda kind: kind.__name__)
@@ -336,6 +342,7 @@ def test_half_precision_is_rounded_once():
 
 def test_exact_bits_depend_on_neither_the_order_of_edges_nor_the_batch():
     x, weights, edges = graph(torch.float32)
+    attention = nn.GATConv(WIDTH, 2, heads=2)
     layer, order, few = Weighted("mean"), torch.randperm(EDGES), edges[1] == 0
     with kf.accelerate(exact=True):
         whole = outcome(lambda: layer(x, edges, weights), [x, weights])
@@ -343,3 +350,4 @@ def test_exact_bits_depend_on_neither_the_order_of_edges_nor_the_batch():
             outcome(lambda: layer(x, edges[:, order], weights[order]), [x, weights]), whole, rtol=0, atol=0
         )
         assert torch.equal(layer(x, edges[:, few], weights[few])[0], whole[0][0])
+        assert torch.equal(attention(x, edges[:, order]), attention(x, edges))

@@ -13,11 +13,13 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from keyfold.arrays import tensors
 from keyfold.arrays.layout import replace_axis
-from keyfold.core.problem import Extent, Fresh, Group, Histogram, Index, Ravel, Scatter, Softmax, Take
+from keyfold.core.problem import Cumsum, Extent, Fresh, Group, Histogram, Index, Ravel, Scatter, Softmax, Take
 from keyfold.core.reductions import REDUCTIONS, on_type
 from keyfold.groups import Groups
 from keyfold.torch import dispatch, schemas  # noqa: F401  The ops must exist first.
 from keyfold.torch.steps import along
+
+_DOUBLINGS = 31  # of a running sum's reach
 
 
 def _wide(*types: torch.dtype) -> torch.dtype:
@@ -74,19 +76,47 @@ def _positions(terms: Tensor, dim: int) -> Tensor:
     return along(torch.arange(terms.shape[dim], device=terms.device), dim, terms.ndim).expand(terms.shape)
 
 
+def _with_nans(out: Tensor, terms: Tensor, dim: int, keys: Tensor) -> Tensor:
+    """A runtime's comparisons may pass over NaN."""
+    if not terms.is_floating_point():
+        return out
+    return torch.where(_combined(terms.isnan().long(), dim, keys, out.shape[dim]) > 0, math.nan, out)
+
+
+def _stable_order(keys: Tensor, dim: int) -> Tensor:
+    return (keys * keys.shape[dim] + _positions(keys, dim)).argsort(dim)
+
+
+def _variance(terms: Tensor, dim: int, keys: Tensor, counts: Tensor, ddof: float) -> Tensor:
+    terms, size = terms.double(), counts.shape[dim]
+    deviations = terms - _read(_combined(terms, dim, keys, size) / counts.clamp(min=1), dim, keys)
+    squares = _combined(deviations * deviations, dim, keys, size)
+    return torch.where(counts > ddof, squares / (counts.double() - ddof), math.nan)
+
+
+def _quantile(terms: Tensor, dim: int, keys: Tensor, counts: Tensor, q: float) -> Tensor:
+    ascending, order = torch.where(terms.isnan(), math.inf, terms).sort(dim)
+    their_keys = along(keys, dim, terms.ndim).expand(terms.shape).gather(dim, order)
+    runs = ascending.gather(dim, _stable_order(their_keys, dim))
+    ranks, starts = (counts - 1).clamp(min=0).double() * q, counts.cumsum(dim) - counts
+    shape = replace_axis(terms.shape, dim, counts.shape[dim])
+    low, high = (
+        _read(runs, dim, (starts + each.long()).expand(shape)) for each in (ranks.floor(), ranks.ceil())
+    )
+    share = (ranks - ranks.floor()).to(terms.dtype)
+    return _with_nans(torch.where(low == high, low, low * (1 - share) + high * share), terms, dim, keys)
+
+
 def _reduced(terms: Tensor, dim: int, keys: Tensor, size: Any, reduce: str) -> Tensor:
     """A mean is left undivided."""
     facts = REDUCTIONS[reduce]
     if facts.is_linear or reduce == "prod":
         return _combined(terms, dim, keys, size, facts.merge)
     if facts.picks:
-        best = _combined(terms, dim, keys, size, reduce)
-        if not terms.is_floating_point():
-            return best
-        return torch.where(_combined(terms.isnan().long(), dim, keys, size) > 0, math.nan, best)
-    if facts.overwrites:
-        last = _combined(_positions(terms, dim), dim, keys, size, "amax")
-        return _read(terms, dim, last.clamp(min=0))
+        return _with_nans(_combined(terms, dim, keys, size, reduce), terms, dim, keys)
+    if facts.overwrites or facts.by_position:
+        chosen = _combined(_positions(terms, dim), dim, keys, size, facts.by_position or "amax")
+        return _read(terms, dim, chosen.clamp(0, terms.shape[dim]))
     if reduce == "logsumexp":
         peaks = _combined(terms, dim, keys, size, "amax")
         peaks = torch.where(peaks.abs() < math.inf, peaks, 0)
@@ -117,9 +147,17 @@ def _scatter(problem: Scatter) -> Any:
     result = tensors.NATIVE[target.dtype] if isinstance(target, Fresh) else target.dtype
     reduce = on_type(problem.reduce, tensors.parse_dtype(result))
     facts, (terms, keys) = REDUCTIONS[reduce], _terms(problem, result)
-    out = _reduced(terms, dim, keys, size, reduce)
     counts = _combined(torch.ones_like(keys), dim if keys.ndim > 1 else 0, keys, size)
     counts = along(counts, dim, terms.ndim)
+    if facts.counts:
+        out = counts.expand(replace_axis(terms.shape, dim, size))
+    elif facts.deviates:
+        out = _variance(terms, dim, keys, counts, problem.parameter or 0)
+        out = out.sqrt() if facts.takes_root else out
+    elif facts.ranks and not facts.is_internal:
+        out = _quantile(terms, dim, keys, counts, 0.5 if problem.parameter is None else problem.parameter)
+    else:
+        out = _reduced(terms, dim, keys, size, reduce)
     old = torch.full_like(out, target.fill) if isinstance(target, Fresh) else target.to(out.dtype)
     if problem.include_self and not facts.overwrites:
         out = _MERGES[facts.merge](out, old)
@@ -132,9 +170,11 @@ def _scatter(problem: Scatter) -> Any:
         return None
     if not problem.return_arg:
         return out.to(result)
-    wins = (terms == _read(out, dim, keys)) | (terms != terms)
-    first = _combined(torch.where(wins, _positions(terms, dim), terms.shape[dim]), dim, keys, size, "amin")
-    return out.to(result), torch.where(counts > 0, first, -1)
+    places = _positions(terms, dim)
+    if facts.picks:
+        places = torch.where((terms == _read(out, dim, keys)) | (terms != terms), places, terms.shape[dim])
+    winners = _combined(places, dim, keys, size, facts.by_position or "amin")
+    return out.to(result), torch.where(counts > 0, winners, -1)
 
 
 _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -148,6 +188,22 @@ _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 def _take(problem: Take) -> Tensor:
     src = problem.src
     return _read(src.to(_wide(src.dtype)), problem.dim, _keys(problem.index)).to(src.dtype)
+
+
+def _cumsum(problem: Cumsum) -> Tensor:
+    """By doubling. The differences of one long running sum would lose a small group after a large one."""
+    src, dim, result = problem.src, problem.dim, tensors.NATIVE[problem.dtype]
+    keys, size = _keys(problem.index), problem.index.size
+    order = _stable_order(keys, 0).flip(0) if problem.reverse else _stable_order(keys, 0)
+    places, ascending = _positions(keys, 0), keys.index_select(0, order)
+    starts = _read(_combined(places, 0, ascending, size, "amin"), 0, ascending)
+    sums = src.to(_wide(result, src.dtype)).index_select(dim, order)
+    for step in range(_DOUBLINGS):
+        earlier = places - (1 << step)
+        reaches = along(earlier >= starts, dim, src.ndim)
+        sums = sums + torch.where(reaches, sums.index_select(dim, earlier.clamp(min=0)), 0)
+    sums = sums.index_select(dim, order.argsort())
+    return torch.where(along(keys < size, dim, src.ndim), sums, 0).to(result)
 
 
 def _softmax(problem: Softmax) -> Tensor:
@@ -209,7 +265,7 @@ def _extent(problem: Extent) -> Tensor:
 def _group(problem: Group) -> tuple[Tensor, ...]:
     size, keys = problem.index.size, _keys(problem.index)
     counts = _combined(torch.ones_like(keys), 0, keys, size)
-    order = (keys * keys.shape[0] + _positions(keys, 0)).argsort()
+    order = _stable_order(keys, 0)
     offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
     return offsets, order.int(), torch.where(keys == size, -1, keys).int()
 
@@ -217,6 +273,7 @@ def _group(problem: Group) -> tuple[Tensor, ...]:
 _EXPORTS: dict[type, Callable[[Any], Any]] = {
     Scatter: _scatter,
     Take: _take,
+    Cumsum: _cumsum,
     Softmax: _softmax,
     Histogram: _histogram,
     Ravel: _ravel,

@@ -81,13 +81,12 @@ def std(src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | No
     scale = _scale(sizes if out is None else sizes.maximum(out.detach().abs().sqrt().to(sizes.dtype)))
     if steps.possibly(scale != 1):
         wide = wide / kf.take(scale, keys, dim=dim)
-    deviations = wide - kf.take(fresh(wide, dim, keys, "mean")[0], keys, dim=dim)
-    squares = fresh(deviations * deviations, dim, keys, "sum")[0]
+    count = _shared.count(src, dim, keys)
+    squares = kf.aggregate(wide, keys, "var", dim=dim, fill=0) * count
     if out is not None:
         scale = torch.where(squares == 0, 1, scale)  # `out` alone needs none, and could underflow by it
         squares = squares + out / scale / scale
-    count = _shared.count(src, dim, keys) - int(unbiased)
-    variance = squares / (count.clamp(min=1).to(squares.dtype) + _DIVISOR_OFFSET)
+    variance = squares / ((count - int(unbiased)).clamp(min=1).to(squares.dtype) + _DIVISOR_OFFSET)
     flat = variance == 0  # where the root has no derivative
     result = torch.where(flat, 0, torch.where(flat, 1, variance).sqrt()) * scale
     return result.to(src.dtype) if out is None else out.copy_(result)

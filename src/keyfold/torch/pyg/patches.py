@@ -195,11 +195,12 @@ def _normalizing(original: Callable[..., Any]) -> Callable[..., Any]:
         if may_take and src.is_cuda and src.itemsize < 4:
             may_take = not torch.is_autocast_enabled("cuda")  # where PyG's result would be float32
         if may_take and len(index) == src.shape[dim] and (num_nodes is None or type(num_nodes) is int):
-            keys = (_is_large(index) and _groups(index, num_nodes)) or index
+            size = max(int(index.max()) + 1, 0) if num_nodes is None else num_nodes
+            keys = (_is_large(index) and _groups(index, size)) or index
             with suppress(*_LEFT_TO_PYG):
-                out = kf.softmax(src, keys, size=num_nodes, dim=dim, invalid="assert")
+                out = kf.softmax(src, keys, size=size, dim=dim, invalid="assert")
                 report.took("PyG's softmax")
-                return out.clone() if out.requires_grad else out  # PyG's may be written to; ours is saved
+                return out
         return original(src, index, ptr, num_nodes, dim)
 
     softmax.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
