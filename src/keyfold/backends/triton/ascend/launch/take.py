@@ -24,10 +24,11 @@ def record_take(recipe: TiledRecipe, chip: Ascend, spec: Spec) -> None:
     each = Footprint(8 + 2 * spec.out.dtype.itemsize, 96).spread(strided)
     block = Block(1, max(each.most(room(chip)) // columns, 1), columns)
     check, extents = check_for(spec), Extents(spec.batch, spec.entries, spec.width)
+    arrays = target_for(spec, False).out, source_for(spec).src, indices_for(spec)
     recipe.start(
         take_rows,
         spec.batch * ceil_div(spec.entries, block.entries) * ceil_div(spec.width, columns),
-        (target_for(spec, False).out, source_for(spec).src, indices_for(spec), check, extents, False, block),
+        (*arrays, check, extents, spec.own_width > 1, block),
         ("entry", "column") if columns > 1 else ("entry",),
         f"{block.entries} x {columns} (entries x columns)",
         each.of(block.entries * columns),
