@@ -15,6 +15,7 @@ import triton
 import keyfold as kf
 from keyfold.backends.triton.ascend import chips
 from keyfold.backends.triton.ascend.chips import CHIPS
+from keyfold.backends.triton.ascend.launch.index import sort_keys
 from keyfold.backends.triton.dry_run import planning_for
 from keyfold.backends.triton.runtime.recipe import Launch
 from keyfold.cli.main import main
@@ -157,6 +158,33 @@ def test_a_device_gets_the_facts_of_its_family(monkeypatch, name, kib):
         return
     chip = chips.detect(torch.device("cpu", 0))
     assert (chip.name, chip.most_programs, chip.buffer_bytes) == (name, 28, kib * 1024)
+
+
+@pytest.mark.parametrize("private", range(3))
+def test_a_tensor_in_a_private_format_is_refused_before_any_launch(monkeypatch, private):
+    driver = SimpleNamespace(
+        get_current_target=lambda: SimpleNamespace(arch="Ascend910B1"),
+        utils=SimpleNamespace(get_device_properties=lambda device: {"num_vectorcore": 48}),
+    )
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
+    old, keys, src = arrays = torch.zeros(3, 2), torch.tensor([0, 1]), torch.ones(2, 2)
+    fractal_nz = arrays[private].data_ptr()
+    formats = SimpleNamespace(get_npu_format=lambda tensor: 29 if tensor.data_ptr() == fractal_nz else 2)
+    monkeypatch.setitem(sys.modules, "torch_npu", formats)
+    with (
+        planning_for(chips.detect(torch.device("cpu", 0))),
+        pytest.raises(TypeError, match="private format 29"),
+    ):
+        kf.index_add_(old, 0, keys, src)
+    assert not old.any()
+
+
+def test_chunks_that_are_sorted_apart_merge_into_a_stable_sort():
+    keys = torch.randint(9, (2 * 100,), generator=torch.Generator().manual_seed(0))
+    in_order, order = torch.empty_like(keys), torch.empty_like(keys)
+    sort_keys(keys, in_order, order, 2, 30)
+    expected = keys.view(2, -1).sort(stable=True)
+    assert in_order.equal(expected.values.flatten()) and order.equal(expected.indices.flatten())
 
 
 def test_huaweis_packages_are_never_dependencies():

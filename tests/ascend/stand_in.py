@@ -2,9 +2,11 @@
 
 import ctypes
 import re
+import sys
 from collections import Counter
 
 import hosting
+import torch
 from fences import Fenced
 from lowering import Lowering
 
@@ -12,6 +14,7 @@ import support
 from keyfold.arrays import tensors
 from keyfold.backends.triton.runtime import launcher
 from keyfold.backends.triton.runtime.recipe import Buffer, Launch, Multiple, Slot
+from keyfold.core import settings
 from keyfold.prepared.calls import forget
 
 tally = Counter({"kernel variants lowered": 0, "run on the CPU": 0})
@@ -108,6 +111,33 @@ def summary():
     return ", ".join(f"{count} {what}" for what, count in tally.items()) + f"; at most {most} bytes of buffer"
 
 
+def _follow_torch_npu(monkeypatch):
+    """Calls wait as on a chip, and keyfold fails where it relies on what torch_npu lacks."""
+    may_wait, to, assert_async = tensors.may_wait, torch.Tensor.to, torch._assert_async
+
+    def is_here():
+        return settings.current.get().backend == "triton"
+
+    def checked_to(tensor, *args, **options):
+        result = to(tensor, *args, **options)
+        widens = result.dtype in (torch.float64, torch.complex128) and result.dtype is not tensor.dtype
+        by_keyfold = sys._getframe(1).f_globals["__name__"].startswith("keyfold")
+        assert not (widens and by_keyfold and is_here()), "torch_npu would silently give float32"
+        return result
+
+    def checked_assert(*args):
+        assert not is_here(), "torch_npu would wait"
+        assert_async(*args)
+
+    def waits(array, invalid):
+        return may_wait(array, invalid) and (invalid == "raise" or not is_here())
+
+    monkeypatch.setattr(tensors, "may_wait", waits)
+    monkeypatch.setattr(tensors, "device_type", lambda array: "npu" if is_here() else "cpu")
+    monkeypatch.setattr(torch.Tensor, "to", checked_to)
+    monkeypatch.setattr(torch, "_assert_async", checked_assert)
+
+
 def install(monkeypatch):
     start = launcher._start
 
@@ -122,8 +152,6 @@ def install(monkeypatch):
         start(recipe, chip, device, workspace, numbers, sets, *rest)
 
     forget()
-    may_wait = tensors.may_wait
-    monkeypatch.setattr(tensors, "may_wait", lambda array, how: how == "raise" and may_wait(array, how))
-    monkeypatch.setattr(tensors, "device_type", lambda array: "npu")
+    _follow_torch_npu(monkeypatch)
     monkeypatch.setattr(launcher, "_start", lowered)
     monkeypatch.setattr(launcher, "_runner", lambda *_: None)  # `lower` has compiled every step

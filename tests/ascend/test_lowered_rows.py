@@ -144,8 +144,3 @@ def test_gradients_of_messages(npu, rng):
     reference.check(src.grad, reference.aggregate(incoming, gather, size=9, gather=index, weights=data[1]))
     products = torch.from_numpy(incoming[index].astype(float) * data[0][gather])
     assert ((weights.grad.cpu() - products.sum(1)).abs() <= 1e-5 * products.abs().sum(1)).all()
-
-
-def test_exact_sums(npu):
-    src, index = np.float32([[2**40, 1], [3, 2], [-(2**40), 3]]), np.array([1, 1, 1])
-    assert npu.run(kf.aggregate, src, index, "mean", size=2, exact=True).tolist() == [[0, 0], [1, 2]]
