@@ -196,9 +196,8 @@ def _normalizing(original: Callable[..., Any]) -> Callable[..., Any]:
             may_take = not torch.is_autocast_enabled("cuda")  # where PyG's result would be float32
         if may_take and len(index) == src.shape[dim] and (num_nodes is None or type(num_nodes) is int):
             size = max(int(index.max()) + 1, 0) if num_nodes is None else num_nodes
-            keys = (_is_large(index) and _groups(index, size)) or index
             with suppress(*_LEFT_TO_PYG):
-                out = kf.softmax(src, keys, size=size, dim=dim, invalid="assert")
+                out = kf.softmax(src, index, size=size, dim=dim, invalid="assert")
                 report.took("PyG's softmax")
                 return out
         return original(src, index, ptr, num_nodes, dim)
