@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from calls import GRID, INDEX
+from calls import GRID, INDEX, exhaustive
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -24,7 +24,7 @@ OPERATORS = (
     "index_put",
     "nn.functional.embedding",
     "put",
-    "_segment_reduce",
+    pytest.param("_segment_reduce", marks=exhaustive),
 )
 
 

@@ -78,7 +78,7 @@ class Program(Workload):
 
 
 def _peak_bytes(step: Call, device: str) -> int:
-    """Of the tensors that a step makes, as PyTorch's profiler sees them."""
+    """Of the tensors that a step makes, as PyTorch's profiler sees them; so not of a kept grouping."""
     from torch.profiler import profile
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
