@@ -121,7 +121,7 @@ def test_long_columns(rng, set_threads, pattern):
 
 
 def test_a_table_that_was_guessed_too_small_grows(rng, monkeypatch):
-    monkeypatch.setattr(numbering._Table, "_distinct_keys", lambda *_: 1)
+    monkeypatch.setattr(numbering._Table, "_distinct_keys", lambda *_: (1, 1))
     keys = rng.integers(0, 2**62, N)
     check_against_numpy(kf.group_by(keys), keys)
 
@@ -212,12 +212,18 @@ def test_strings(kind):
     assert numbers_of(groups).tolist() == [2, -1, 1, 2, 0, 3]
 
 
-def test_many_strings_on_several_threads(rng, set_threads):
+@pytest.mark.parametrize("prefix", ["", "one that is too long for a view "])
+def test_many_strings_on_several_threads(rng, set_threads, prefix):
     set_threads(3)
-    words = rng.integers(0, 5000, 200_000).astype(str)
-    groups = kf.group_by(pl.Series(words))
-    assert np.array_equal(groups.keys[0], np.unique(words))
-    assert np.array_equal(groups.keys[0][numbers_of(groups)], words)
+    words = [prefix + str(each) for each in rng.integers(0, 50_000, 200_000)]
+    words[5000:5004] = "too long for its view", None, "too long for its view", "too long for another"
+    words[-5000] = "too long for its last"
+    numbers, distinct = pd.factorize(np.array(words, object), sort=True)
+    chunks = pa.chunked_array([words[:99_999], words[99_999:]])
+    for column in (pl.Series(["", *words])[1:], chunks, chunks.cast("string_view")):
+        groups = kf.group_by(column)
+        assert np.array_equal(groups.keys[0], distinct)
+        assert np.array_equal(numbers_of(groups), numbers)
 
 
 def test_numpys_strings_need_no_arrow(monkeypatch):

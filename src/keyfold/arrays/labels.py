@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -9,17 +10,28 @@ import numpy as np
 from numpy import ndarray
 
 from keyfold.arrays import foreign, missing
+from keyfold.core.dtypes import number_type
 
 _THREAD_ENTRIES = 1 << 16  # which take Arrow far longer than a thread takes to start
+_VIEW_BYTES = 12  # of a string that lies within its view
 
 
 class Keys(NamedTuple):
     values: Any  # numbers or times; or the codes of `labels`, where a negative one is missing
     gaps: ndarray | None = None
-    labels: ndarray | None = None  # in the order of the groups
+    labels: Any = None  # in the order of the groups
+    is_numbered: bool = False  # every label occurs
 
 
-def read(value: Any, name: str, threads: int) -> Keys:
+class Means(NamedTuple):
+    """What the back end lends."""
+
+    threads: int
+    # Of int64 columns and their gaps: each entry's number, and each number's value in each column.
+    number: Callable[[list[ndarray], ndarray | None], tuple[ndarray, list[ndarray]]]
+
+
+def read(value: Any, name: str, means: Means) -> Keys:
     if foreign.is_of(value, "xarray", "DataArray", "Variable"):
         value = value.data
     if foreign.is_pandas_column(value):
@@ -43,9 +55,9 @@ def read(value: Any, name: str, threads: int) -> Keys:
     if len(shape) != 1:  # it is refused for that, whatever it holds
         return Keys(np.broadcast_to(0, shape))
     if isinstance(value, ndarray) and value.dtype.kind in "OSUT":
-        return _from_numpy(value, name, threads)
+        return _from_numpy(value, name, means)
     if foreign.is_of(value, "pyarrow", "Array", "ChunkedArray") and not _is_plain_arrow(value.type):
-        return _from_arrow(value, name, threads)
+        return _from_arrow(value, name, means)
     return Keys(*missing.read(value, name))
 
 
@@ -89,7 +101,7 @@ def _from_items(items: Any, name: str) -> ndarray:
     return np.fromiter(items, object, len(items))
 
 
-def _from_numpy(array: ndarray, name: str, threads: int) -> Keys:
+def _from_numpy(array: ndarray, name: str, means: Means) -> Keys:
     gaps = np.ma.getmaskarray(array) if isinstance(array, np.ma.MaskedArray) else None
     array = np.asarray(array)
     if array.dtype.kind != "O" and not hasattr(array.dtype, "na_object"):
@@ -100,15 +112,15 @@ def _from_numpy(array: ndarray, name: str, threads: int) -> Keys:
         column = arrow.array(array.astype(object, copy=False), mask=gaps, from_pandas=True)
     except (arrow.ArrowException, OverflowError) as error:
         raise TypeError(f"{name} must hold values of one type that has an order: {error}") from None
-    return read(column, name, threads)
+    return read(column, name, means)
 
 
-def _from_arrow(column: Any, name: str, threads: int) -> Keys:
+def _from_arrow(column: Any, name: str, means: Means) -> Keys:
     """Each piece gets a dictionary of its own, whose labels are then ranked among those of all."""
     arrow = _arrow(name)
     if arrow.types.is_run_end_encoded(column.type):
-        return read(foreign.decoded(column), name, threads)
-    is_coded = arrow.types.is_dictionary(column.type)
+        return read(foreign.decoded(column), name, means)
+    is_coded = came_coded = arrow.types.is_dictionary(column.type)
     kind = column.type.value_type if is_coded else column.type
     if (
         arrow.types.is_nested(kind)
@@ -117,7 +129,13 @@ def _from_arrow(column: Any, name: str, threads: int) -> Keys:
     ):
         raise TypeError(f"{name} has type {kind}, which has no order; pass its parts as keys of their own")
     column = column if isinstance(column, arrow.ChunkedArray) else arrow.chunked_array([column])
-    threads = max(min(threads, len(column) // _THREAD_ENTRIES), 1)
+    if (
+        str(kind).removeprefix("large_").removesuffix("_view") == "string"
+        and not is_coded
+        and _are_many_and_short(column)
+    ):
+        column, is_coded = arrow.chunked_array([_coded_by_views(column, means)]), True
+    threads = max(min(means.threads, len(column) // _THREAD_ENTRIES), 1)
     length = -(-len(column) // threads) or 1
     starts = range(0, len(column) or 1, length)
 
@@ -129,7 +147,7 @@ def _from_arrow(column: Any, name: str, threads: int) -> Keys:
         each = pool.map if threads > 1 else map
         chunks = [chunk for piece in each(encoded, starts) for chunk in piece]
         labels, ranks = _ranked(chunks, kind, is_coded and column.type.ordered, name)
-        codes = np.empty(len(column), np.int32 if len(labels) < 1 << 31 else np.int64)
+        codes = np.empty(len(column), number_type(len(labels)).name)
 
         def recode(chunk: Any, ranks: ndarray, stop: int) -> None:
             indices = chunk.indices.cast("int64").fill_null(-1) if chunk.indices.null_count else chunk.indices
@@ -138,7 +156,36 @@ def _from_arrow(column: Any, name: str, threads: int) -> Keys:
             )
 
         list(each(recode, chunks, ranks, np.cumsum([len(chunk) for chunk in chunks], dtype=np.int64)))
-    return Keys(codes, None, labels)
+    return Keys(codes, None, labels, not came_coded)
+
+
+def _are_many_and_short(strings: Any) -> bool:
+    """By a sample: whether they fit in their views, and Arrow's table of them would outgrow the cache."""
+    if len(strings) < _THREAD_ENTRIES:
+        return False
+    arrow, starts = sys.modules["pyarrow"], range(0, len(strings), len(strings) // 16)
+    sample = arrow.chunked_array(
+        [each for at in starts for each in strings[at : at + 256].cast("large_string").chunks]
+    )
+    longest = arrow.compute.max(arrow.compute.binary_length(sample)).as_py() or 0
+    return longest <= _VIEW_BYTES and len(sample.unique()) > 0.75 * len(sample)
+
+
+def _coded_by_views(strings: Any, means: Means) -> Any:
+    """Arrow's view of a string is two words, which are numbered faster than Arrow hashes many strings.
+
+    Equal views are equal strings. A long string, which lies outside its view, is merely listed again.
+    """
+    arrow = sys.modules["pyarrow"]
+    views = strings.cast("string_view")
+    views = views.chunk(0) if views.num_chunks == 1 else views.combine_chunks()
+    _, records, *outside = views.buffers()
+    words = np.frombuffer(records, np.int64, 2 * len(views), 16 * views.offset).reshape(-1, 2)
+    gaps = np.asarray(views.is_null()) if views.null_count else None
+    numbers, found = means.number(list(words.T), gaps)
+    distinct = [None, arrow.py_buffer(np.stack(found, 1).ravel()), *outside]
+    dictionary = arrow.Array.from_buffers(views.type, len(found[0]), distinct)
+    return arrow.DictionaryArray.from_arrays(arrow.array(numbers, mask=gaps), dictionary, safe=False)
 
 
 def _ranked(chunks: list[Any], kind: Any, is_ordered: bool, name: str) -> tuple[ndarray, list[ndarray]]:

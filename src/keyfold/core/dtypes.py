@@ -80,3 +80,8 @@ def integer_like(dtype: DType) -> DType:
 def position_type(*limits: int) -> DType:
     """The type in which keyfold stores keys and positions up to these limits."""
     return INT32 if all(limit < 1 << 31 for limit in limits) else INT64
+
+
+def number_type(count: int) -> DType:
+    """The type in which `group_by` stores the numbers of so many groups."""
+    return INT16 if count <= 1 << 15 else position_type(count - 1)

@@ -38,6 +38,8 @@ def group_by(*keys: Any) -> Groups:
             raise ValueError(
                 f"{name} has {len(column.values)} entries, but key 0 has {len(columns[0].values)}"
             )
+    if lib is ndarrays and len(columns) == 1 and (only := columns[0]).is_numbered:
+        return KeyedGroups(only.values, len(only.labels), (only.labels,))
     if lib is ndarrays or (not lib.is_traced([]) and _has_kernels(lib, like)):
         numbers, found = _by_kernels(lib, like, columns)
     else:
@@ -56,13 +58,17 @@ def _read(lib: Library, like: Array, value: Any, name: str) -> Keys:
     if is_tensor(value):
         column = Keys(library(value).adopt(value, name, value if lib is ndarrays else like).detach())
     else:
-        column = labels.read(value, name, thread_count(None))
+        column = labels.read(value, name, labels.Means(thread_count(None), _number_words))
     values = column.values
     if values.ndim != 1:
         raise ValueError(f"{name} must be 1-D, got shape {tuple(values.shape)}; pass several keys one by one")
     if (dtype := library(values).dtype_of(_numbers(values))).kind == "c":
         raise TypeError(f"{name} has type {dtype}, which has no order; pass its parts as keys of their own")
     return column
+
+
+def _number_words(columns: list[Array], gaps: Array) -> tuple[Array, list[Array]]:
+    return _by_kernels(ndarrays, None, [Keys(each, gaps) for each in columns])
 
 
 def _numbers(values: Array) -> Array:

@@ -52,10 +52,10 @@ def _pull_src(problem: Scatter, grad: Tensor) -> Tensor:
     dtype = problem.src.dtype
     if problem.gather is None and problem.weights is None:
         return take(fit(grad, dtype), problem.dim, problem.index)
-    return _transposed(grad, problem.dim, problem.index, problem.gather, problem.weights, dtype)
+    return transposed(grad, problem.dim, problem.index, problem.gather, problem.weights, dtype)
 
 
-def _transposed(
+def transposed(
     values: Tensor, dim: int, read: Index, write: Index | None, weights: Any, dtype: torch.dtype
 ) -> Tensor:
     """`out[write[j]] += conj(weights[j]) * values[read[j]]`, in one pass, with no array of terms."""
@@ -100,7 +100,7 @@ def pull_dots(problem: Dots, grad: Tensor, needs: Sequence[bool]) -> tuple[Any, 
 
     def pulled(other: Tensor, read: Index, write: Index, dtype: torch.dtype) -> Tensor:
         other = other.to(grad.dtype) if grad.is_complex() else other
-        return _transposed(other.conj(), 0, read, write, weights, dtype)
+        return transposed(other.conj(), 0, read, write, weights, dtype)
 
     return (
         pulled(right, gather, index, left.dtype) if needs[0] else None,

@@ -38,6 +38,12 @@ def pull(problem: Scatter, arg: Any, grad: Tensor, needs: Sequence[bool]) -> tup
     """The gradients of the target (as if included), the source and the weights."""
     if arg is None and ties.can_pull(problem, grad):
         return None, ties.pull(problem, grad), None
+    is_plain = problem.weights is None and not (
+        problem.gather or problem.omit_nan or problem.index.is_elementwise
+    )
+    is_final = not (torch.is_grad_enabled() or tensors.is_traced([problem.src, grad], gradients=False))
+    if REDUCTIONS[problem.reduce].deviates and is_plain and is_final:
+        return None, _pull_plain_deviations(problem, grad), None
 
     def join(parts: list[Any], axis: int) -> tuple[Any, ...]:
         _, src, weights = zip(*parts, strict=True)  # only a `Fresh` target is split
@@ -222,16 +228,26 @@ def _again(problem: Scatter, how: str) -> Tensor:
 
 
 def _deviations(problem: Scatter, rows: Tensor, live: Tensor) -> Slopes:
+    terms = rows if problem.weights is None and not problem.omit_nan else _terms(problem, rows, live, 0)
+    means = take(_again(problem, "mean"), problem.dim, problem.index)
+    return Slopes(live, terms - means, _deviations_divisor(problem, _count(live, problem.dim, problem.index)))
+
+
+def _deviations_divisor(problem: Scatter, count: Tensor) -> Tensor:
     """A group with too few terms, and for the root one of equal terms, has no slope and gives none."""
-    dim, index = problem.dim, problem.index
-    is_plain = problem.weights is None and not problem.omit_nan
-    terms = rows if is_plain else _terms(problem, rows, live, 0)
-    freedom = (_count(live, dim, index) - int(problem.parameter or 0)).to(rows.dtype)
-    divisor = (
-        freedom * _again(problem, problem.reduce) if REDUCTIONS[problem.reduce].takes_root else freedom / 2
-    )
-    divisor = torch.where((freedom > 0) & (divisor != 0), divisor, math.inf)
-    return Slopes(live, terms - take(_again(problem, "mean"), dim, index), divisor)
+    freedom = (count - int(problem.parameter or 0)).to(problem.src.dtype)
+    takes_root = REDUCTIONS[problem.reduce].takes_root
+    divisor = freedom * _again(problem, problem.reduce) if takes_root else freedom / 2
+    return torch.where((freedom > 0) & (divisor != 0), divisor, math.inf)
+
+
+def _pull_plain_deviations(problem: Scatter, grad: Tensor) -> Tensor:
+    """With two arrays of the terms' size in place of five. It cannot be differentiated again."""
+    dtype, problem = problem.src.dtype, _in_term_type(problem)
+    deviations = take(_again(problem, "mean"), problem.dim, problem.index)
+    torch.sub(problem.src, deviations, out=deviations)
+    shares = widen(grad) / _deviations_divisor(problem, steps.count_terms(problem))
+    return linear.transposed(shares, problem.dim, problem.index, None, deviations, dtype)
 
 
 def _neighbours(problem: Scatter, rows: Tensor, live: Tensor) -> Slopes:

@@ -38,7 +38,7 @@ def cumsum(spec: Spec) -> Plan:
     threads = threads_for(spec.terms * 16, thread_count(spec.device))
     share = ceil_div(spec.width, ceil_div(threads, greatest(spec.batch, 1)))
     tile = greatest(least(spec.width, ceil_div(share, 16) * 16, 256), 1)
-    lanes = 1 if spec.width == 1 else 4 if spec.width <= 4 else 8
+    lanes = 1 if spec.width == 1 else 4 if spec.width <= 4 else 8 if spec.width < 16 else 16
     looks_ahead = spec.size * power_of_two(tile) * 8 > tuning.NEAR_CACHE_BYTES
     reasons = ("each group's total is kept in a table, while the terms pass in their own order",)
     return Plan(

@@ -19,7 +19,7 @@ _SCRAMBLE = 0x9E3779B97F4A7C15 - (1 << 64)  # odd, so no two keys become one
 
 
 class Key(NamedTuple):
-    kind: str  # "codes" from 0 on, "ids" from all of int64, "dates" a day apart, or "strings"
+    kind: str  # "codes" from 0 on, "ids" from all of int64, "dates", short "words" or long "names"
     size: int
     pattern: str = "uniform"
 
@@ -50,9 +50,8 @@ class Table(Workload):
             "codes": lambda codes, _: codes,
             "ids": lambda codes, _: codes * _SCRAMBLE,
             "dates": lambda codes, _: (np.datetime64("2024-01-01") + codes).astype("M8[us]"),
-            "strings": lambda codes, size: (
-                _arrow().array(map("name {}".format, range(size)), "large_string").take(codes)
-            ),
+            "words": lambda codes, size: _strings("{:x}", size).take(codes),
+            "names": lambda codes, size: _strings("Customer {:x} Ltd", size).take(codes),
         }
         pairs = zip(self.names, self.keys, strict=True)
         return {name: make[key.kind](getattr(a, name), key.size) for name, key in pairs}
@@ -85,6 +84,10 @@ class Table(Workload):
 
 def _arrow() -> Any:
     return importlib.import_module("pyarrow")
+
+
+def _strings(form: str, size: int) -> Any:
+    return _arrow().array((form.format(code * _SCRAMBLE % 2**36) for code in range(size)), "large_string")
 
 
 class _Column:
@@ -215,10 +218,12 @@ def cases(s: Settings) -> Cases:
     tables = {
         "few, 100 codes": [Key("codes", few)],
         "few, 100 ids": [Key("ids", few)],
-        "few, 100 strings": [Key("strings", few)],
+        "few, 100 short strings": [Key("words", few)],
+        "few, 100 long strings": [Key("names", few)],
         "some, 10000 codes sorted": [Key("codes", s.scaled(10**4), "sorted")],
         "some, 100000 ids": [Key("ids", s.scaled(10**5))],
-        "some, 100000 strings": [Key("strings", s.scaled(10**5))],
+        "some, 100000 short strings": [Key("words", s.scaled(10**5))],
+        "some, 100000 long strings": [Key("names", s.scaled(10**5))],
         "many, a million codes": [Key("codes", many)],
         "many, a million ids": [Key("ids", many)],
         "many, a million ids zipf": [Key("ids", many, "zipf")],

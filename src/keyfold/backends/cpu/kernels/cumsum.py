@@ -1,42 +1,68 @@
 """Running sums: each term is added to its key's slot, which is then written in the term's place."""
 
-from keyfold.backends.cpu.codegen.primitives import clamp, prefetch, words_at
-from keyfold.backends.cpu.kernels.index import read_keys
-from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, Job
-from keyfold.backends.cpu.kernels.states import add_term, clear, load_state, prefetch_slot, store_state, write
-from keyfold.backends.cpu.kernels.tasks import new_block, new_cursor, place_cursor
+import math
 
-_SLOTS_AHEAD = 16
+from keyfold.backends.cpu.codegen.memory import converted, load, store
+from keyfold.backends.cpu.codegen.primitives import prefetch, rarely
+from keyfold.backends.cpu.codegen.vector import Vector
+from keyfold.backends.cpu.kernels.jobs import Job
+from keyfold.backends.cpu.kernels.states import Emitter, clear, prefetch_slot, state_primitive
+from keyfold.backends.cpu.kernels.summary import key_at
+from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
+
+_ROWS_AHEAD, _KEYS_AHEAD = 16, 256
+
+
+@state_primitive()
+def _add(emit: Emitter, table: Vector, slot: Vector, src: Vector, out: Vector, active: Vector) -> None:
+    """`src` and `out` are offsets in bytes."""
+    builder, variant, places = emit.builder, emit.variant, emit.slots(table, slot)
+    assert variant.src and variant.out
+    term = converted(load(builder, variant.src, emit.span("src", src, active)), variant.term)
+    sums = emit.reducer.merge([load(builder, *place)[0] for place in places], emit.reducer.lift(term, slot))
+    for place, plane in zip(places, sums, strict=True):
+        store(builder, *place, [plane])
+    if variant.term.inexact:  # which of two NaNs survives an addition is up to the compiler
+        sums = [part.is_nan().choose(math.nan, part) for part in sums]
+    store(builder, variant.out, emit.span("out", out, active), converted(sums, variant.out.dtype))
+
+
+@state_primitive()
+def _write_zeros(emit: Emitter, out: Vector, active: Vector) -> None:
+    assert emit.variant.out
+    zeros = converted([emit.constant(0, emit.planes[0])], emit.variant.out.dtype)
+    store(emit.builder, emit.variant.out, emit.span("out", out, active), zeros)
 
 
 def sum_along(job: Job, task: int, worker: int) -> int:
     """A tile of columns. To sum from the end, the launch turns the arrays around."""
-    variant, cursor, pitch = job.variant, new_cursor(), job.tables.pitch
+    variant, cursor = job.variant, new_cursor()
     place_cursor(job, cursor, task)
-    batch, left, columns = cursor.batch, cursor.column, cursor.columns
-    cursor.keys, table = new_block(), job.tables.address + worker * job.tables.bytes
-    keys = words_at(cursor.keys)
+    table, columns = job.tables.address + worker * job.tables.bytes, cursor.columns
+    pitch = job.tables.pitch if variant.wide else variant.lanes
+    src = cursor.batch * job.src.batch + cursor.column * job.src.column
+    out = cursor.batch * job.out.batch + cursor.column * job.out.column
     clear(job, table, job.tables.capacity)
-    for first in range(0, job.entries, BLOCK):
-        rows = min(BLOCK, job.entries - first)
-        cursor.first, cursor.rows = first, rows
-        if read_keys(job, cursor) == BAD:
-            break
-        for i in range(rows):
-            entry, slot = first + i, clamp(keys[i], job.size) * pitch
-            if job.split.looks_ahead:
-                prefetch(
-                    job.src.address
-                    + batch * job.src.batch
-                    + (entry + _SLOTS_AHEAD) * job.src.entry
-                    + left * job.src.column
-                )
-                for c in range(0, columns if variant.wide else 1, variant.lanes):
-                    prefetch_slot(job, table, keys[min(i + _SLOTS_AHEAD, rows - 1)] * pitch + c)
+    for entry in range(job.entries):
+        if variant.looks_ahead:
+            prefetch(job.src.address + src + _ROWS_AHEAD * job.src.entry)
+            ahead = key_at(job, min(entry + _ROWS_AHEAD, job.entries - 1)) * pitch
             for c in range(0, columns if variant.wide else 1, variant.lanes):
-                state = add_term(
-                    job, batch, entry, entry, left + c, columns - c, load_state(job, table, slot + c)
+                prefetch_slot(job, table, ahead + c)
+        if variant.lanes == 1:  # a late index makes the processor guess that an addition needs no earlier one
+            prefetch(job.reader.values.address + (entry + _KEYS_AHEAD) * job.reader.values.entry)
+        key = key_at(job, entry)
+        for c in range(0, columns if variant.wide else 1, variant.lanes):
+            if rarely(key == job.size):
+                _write_zeros(job, out + c * job.out.column, columns - c)
+            else:
+                _add(
+                    job,
+                    table,
+                    key * pitch + c,
+                    src + c * job.src.column,
+                    out + c * job.out.column,
+                    columns - c,
                 )
-                store_state(job, table, slot + c, state)
-                write(job, batch, entry, left + c, columns - c, keys[i] + 1, state)
+        src, out = src + job.src.entry, out + job.out.entry
     return 0

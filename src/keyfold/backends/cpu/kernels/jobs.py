@@ -127,6 +127,10 @@ class Variant(NamedTuple):
         return self._vector_bytes(self.keys)
 
     @property
+    def key_bytes(self) -> int:
+        return self.keys.dtype.itemsize if self.keys and self.keys.step == "unit" else 0
+
+    @property
     def ordered(self) -> bool:
         return self.order is not None
 

@@ -14,7 +14,15 @@ from numba import types
 from keyfold.backends.cpu.codegen.convert import convert
 from keyfold.backends.cpu.codegen.jit import inline, primitive
 from keyfold.backends.cpu.codegen.memory import Access, Span, converted, load, store
-from keyfold.backends.cpu.codegen.primitives import clamp, integer_reader, prefetch, rarely, within, words_at
+from keyfold.backends.cpu.codegen.primitives import (
+    clamp,
+    integer_reader,
+    pick,
+    prefetch,
+    rarely,
+    within,
+    words_at,
+)
 from keyfold.backends.cpu.codegen.records import WORD, read_field
 from keyfold.backends.cpu.codegen.vector import Vector, shuffle
 from keyfold.backends.cpu.kernels.index import key_of, slice_bounds
@@ -58,7 +66,6 @@ class Summarising(NamedTuple):
 @dataclass(slots=True)
 class Summary(Job):
     outputs: int = 0  # the address of each statistic's array, and its fill
-    limit: int = 0  # values of the index below it are keys as they stand
 
 
 class _Slot:
@@ -79,7 +86,9 @@ class _Slot:
         first = {counting[0]: self.states[counting[0]]} if counting else {"count": (Sum(INT64), None)}
         self.states = first | self.states
         self.planes = [plane for reducer, _ in self.states.values() for plane in reducer.planes]
-        self.bytes = 8 * len(self.planes)
+        # In a small table, a pair of words that straddled two cache lines would be slow to read back.
+        self.words = len(self.planes) + (len(self.planes) % 2 and not variant.picks)
+        self.bytes = 8 * self.words
 
     def load(self, builder: Any, addresses: Sequence[Any]) -> dict[Any, State]:
         """With a lane for each slot."""
@@ -90,7 +99,7 @@ class _Slot:
         ]
         planes = iter(
             word.view(plane) if plane.inexact else convert(word, plane)
-            for word, plane in zip(words, self.planes, strict=True)
+            for word, plane in zip(words, self.planes, strict=False)
         )
         return {name: [next(planes) for _ in reducer.planes] for name, (reducer, _) in self.states.items()}
 
@@ -100,13 +109,14 @@ class _Slot:
             for state in states
             for plane in state
         ]
+        words += words[-1:]  # for a spare one
         for start, count in self._pieces():
             for address, row in zip(addresses, _rows(words[start : start + count]), strict=True):
                 store(builder, Access(INT64), Span(address, WORD(8 * start), count), [row])
 
     def _pieces(self) -> list[tuple[int, int]]:
         """Words move two at a time: where each piece starts, and its words."""
-        return [(start, min(len(self.planes) - start, 2)) for start in range(0, len(self.planes), 2)]
+        return [(start, min(self.words - start, 2)) for start in range(0, self.words, 2)]
 
     def merge_into(self, builder: Any, addresses: Sequence[Any], later: dict[Any, State]) -> None:
         held = self.load(builder, addresses)
@@ -207,11 +217,13 @@ def _write(builder: Any, given: Any, job: Any, address: Any, key: Any) -> None:
 
 
 @inline
-def _key(job: Summary, entry: int) -> int:
-    """The size stands for an entry that has no key."""
-    value = _value(job, job.reader.values.address, entry * (job.variant.key_bytes or job.reader.values.entry))
-    if rarely(not within(value, job.limit)):
-        value = key_of(job.reader, value)
+def key_at(job: Job, entry: int) -> int:
+    """From the job's one index. The size stands for an entry that has no key."""
+    reader = job.reader
+    value = _value(job, reader.values.address, entry * (job.variant.key_bytes or reader.values.entry))
+    # Values below an ignored key, or else below the size, are keys as they stand.
+    if rarely(not within(value, pick(reader.ignores != 0, clamp(reader.ignore, job.size), job.size))):
+        value = key_of(reader, value)
         if value == BAD:
             job.status.bad = 1
         return clamp(value, job.size)
@@ -242,21 +254,21 @@ def _add_all(job: Summary, table: int, spare: int, start: int, stop: int) -> Non
         while entry + QUAD <= stop:
             prefetch(job.src.address + (entry + _TERMS_AHEAD) * variant.src_bytes)
             prefetch(job.reader.values.address + (entry + _TERMS_AHEAD) * variant.key_bytes)
-            a, b = table + _key(job, entry) * step, table + _key(job, entry + 1) * step + turn
-            c = table + _key(job, entry + 2) * step + 2 * turn
-            d = table + _key(job, entry + 3) * step + 3 * turn
+            a, b = table + key_at(job, entry) * step, table + key_at(job, entry + 1) * step + turn
+            c = table + key_at(job, entry + 2) * step + 2 * turn
+            d = table + key_at(job, entry + 3) * step + 3 * turn
             if not turn and rarely((a == b) | (a == c) | (a == d) | (b == c) | (b == d) | (c == d)):
                 break
             _add(job, spare, entry, a, b, c, d)
             entry += QUAD
         end = entry
-        while not turn and end < stop and _key(job, end) == _key(job, entry):
+        while not turn and end < stop and key_at(job, end) == key_at(job, entry):
             end += 1
         if end - entry >= _LONG_RUN:
-            entry = _add_run(job, table + _key(job, entry) * step, spare, entry, end)
+            entry = _add_run(job, table + key_at(job, entry) * step, spare, entry, end)
         end = min(max(end, entry + QUAD), stop)
         for each in range(entry, end):
-            _add(job, spare, each, table + _key(job, each) * step)
+            _add(job, spare, each, table + key_at(job, each) * step)
         entry = end
 
 
@@ -280,7 +292,7 @@ def _add_owned(job: Summary, table: int, spare: int, start: int, stop: int, low:
     for first in range(start, stop, BLOCK):
         count = 0
         for entry in range(first, min(first + BLOCK, stop)):
-            key = _key(job, entry) - low
+            key = key_at(job, entry) - low
             keys[count], picked[count] = key, entry
             count += within(key, owned)
         for i in range(-_SLOTS_AHEAD, count):

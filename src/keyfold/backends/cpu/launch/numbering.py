@@ -18,7 +18,7 @@ from keyfold.backends.cpu.kernels.jobs import Strided, Tables
 from keyfold.backends.cpu.kernels.numbering import Field, Numbering, Ordering, Places
 from keyfold.backends.cpu.launch.job import Run, Words, sliced
 from keyfold.backends.cpu.plan import slices_for, threads_for
-from keyfold.core.dtypes import INT16, UINT64, DType, integer_like, position_type
+from keyfold.core.dtypes import INT16, UINT64, DType, integer_like, number_type
 
 # Up to this many possible keys an entry, a bitmap of them is smaller than a hash table of those that occur.
 _KEYS_PER_ENTRY = 64
@@ -60,10 +60,6 @@ def number(columns: Sequence[Column], missing: ndarray | None, device: Any) -> t
     else:
         numbers, keys = table.number([table.measured(column) for column in columns])
     return numbers, [key.bits for key in keys]
-
-
-def _number_type(count: int) -> DType:
-    return INT16 if count <= 1 << 15 else position_type(count - 1)
 
 
 def _fields(columns: Sequence[Column]) -> list[Field]:
@@ -132,10 +128,10 @@ class _Table:
         tables = Tables(
             call.scratch(8 * (words + 8) * copies), 8 * (words + 8), words
         )  # and a count of marks
-        job, places = self._reading(columns, tables=tables, batch=copies), self._empty(_number_type(span))
+        job, places = self._reading(columns, tables=tables, batch=copies), self._empty(number_type(span))
         job.size = math.prod(column.span for column in columns)
         job.places, job.ranks = ndarrays.address(places), call.scratch(16 * (words + 1)) + 16
-        variant = self._places(_number_type(span), _number_type(span), self.entries >= _CROWD * span)
+        variant = self._places(number_type(span), number_type(span), self.entries >= _CROWD * span)
         self._launch(kernels.clear_words, None, (words + 8) * copies, job)
         self._launch(kernels.mark_keys, variant, self.entries, job, copies)
         names = np.empty(
@@ -145,47 +141,48 @@ class _Table:
         if not len(names) or names[-1] == len(names) - 1:  # no key is left out, so each is its own number
             return places, names
         if span <= _NEAR_SLOTS:  # a list is quicker than counting marks
-            listed = np.full(span + 1, -1, ndarrays.native(_number_type(len(names))))
+            listed = np.full(span + 1, -1, ndarrays.native(number_type(len(names))))
             listed[names + 1], job.ranks = np.arange(len(names)), ndarrays.address(listed[1:])
         return self._numbers(job, places, len(names), span <= _NEAR_SLOTS), names
 
     def _by_hashing(self, columns: list[Column]) -> tuple[ndarray, ndarray]:
-        call, expected = self.call, self._distinct_keys(columns)
-        bits = max(
-            9 * expected // 5, min(64 * expected, 4 * self.entries, _NEAR_SLOTS // 2 - 1), 256
-        ).bit_length()
+        call, (bits, generous) = self.call, map(self._bits_for, self._distinct_keys(columns))
         while True:
             slots = 1 << bits
-            places = self._empty(_number_type(slots + 1))
+            places = self._empty(number_type(slots + 1))
             tables = Tables(call.scratch(8 * (slots + 1)), capacity=slots, hash_bits=bits)
             job = self._reading(columns, tables=tables, places=ndarrays.address(places), seed=SEED)
-            variant = self._places(_number_type(slots + 1), INT16, slots <= _NEAR_SLOTS)
+            variant = self._places(number_type(slots + 1), INT16, slots <= _NEAR_SLOTS)
             self._launch(kernels.clear_words, None, slots + 1, job)
             if call.attempt(self._job(kernels.hash_keys, variant, self.entries, job)) is not None:
                 break
             call.owners.clear()
-            bits += 2
+            bits = max(bits + 2, generous)
         names = np.empty(min(slots + 1, self.entries), np.int64)
         job.names = ndarrays.address(names)
         names = names[: call.status(self._launch(kernels.list_names, None, slots + 1, job), "highest") + 1]
         names.view(np.uint64).sort()
-        number = _number_type(len(names))
+        number = number_type(len(names))
         job.ranks = call.scratch(number.itemsize * (slots + 2)) + number.itemsize
         self._launch(kernels.rank_names, Places(Access(number), Access(number)), len(names), job)
         return self._numbers(job, places, len(names), is_listed=True), names
 
-    def _distinct_keys(self, columns: list[Column]) -> int:
-        """About how many there are, by Chao's estimate from the keys that a sample has once and twice."""
+    def _bits_for(self, keys: int) -> int:
+        return max(9 * keys // 5, min(64 * keys, 4 * self.entries, _NEAR_SLOTS // 2 - 1), 256).bit_length()
+
+    def _distinct_keys(self, columns: list[Column]) -> tuple[int, int]:
+        """From the keys that a sample has once and twice: by Chao's rule, and for a long tail by Heaps'."""
         if self.entries < _SAMPLE_FROM:
-            return self.entries
+            return self.entries, self.entries
         picks = np.random.default_rng(0).choice(self.entries, 8 * math.isqrt(self.entries), replace=False)
         sample, few = self._sample(columns, picks)
         numbers, names = sample._by_hashing(few)
         _, once, twice, *_ = np.bincount(np.bincount(numbers[numbers >= 0]), minlength=3).tolist()
-        return min(len(names) + once * once // (2 * twice + 2), self.entries)
+        growth = (self.entries / len(picks)) ** (once / max(len(names), 1))
+        return min(len(names) + once * once // (2 * twice + 2), self.entries), int(len(names) * growth)
 
     def _numbers(self, job: Numbering, places: ndarray, count: int, is_listed: bool) -> ndarray:
-        place, number = ndarrays.dtype_of(places), _number_type(count)
+        place, number = ndarrays.dtype_of(places), number_type(count)
         numbers = places if number is place else self._empty(number)
         variant = Places(Access(place), Access(number), is_listed=is_listed)
         self._launch(

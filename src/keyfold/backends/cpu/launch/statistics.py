@@ -8,7 +8,7 @@ from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import cumsum as running
 from keyfold.backends.cpu.kernels import selection, summary
 from keyfold.backends.cpu.kernels.jobs import Runs, Split, Tables, Variant
-from keyfold.backends.cpu.launch.index import check, reader, readers_of, reading, rules
+from keyfold.backends.cpu.launch.index import check, readers_of, reading, rules
 from keyfold.backends.cpu.launch.job import Run, sliced, strided
 from keyfold.backends.cpu.launch.numbering import SEED
 from keyfold.backends.cpu.launch.output import Output, addresses_of, tables_of, terms_variant
@@ -27,9 +27,9 @@ def summarise(call: Run, plan: Plan, buffers: Buffers) -> bool:
     src = Access(
         spec.src.dtype, "unit" if spec.src.entry == spec.src.dtype.itemsize else "any", spec.src.swapped
     )
-    variant = summary.Summarising(src, spec.statistics, spec.ddof, spec.omit_nan)
+    variant = summary.Summarising(src, spec.statistics, spec.ddof, spec.omit_nan, picks=schedule.looks_ahead)
     owned, pitch = ceil_div(spec.size, schedule.owners), summary.QUAD if plan.order.replicates else 1
-    adding = variant._replace(keys=reading(index).values, replicas=pitch, picks=schedule.looks_ahead)
+    adding = variant._replace(keys=reading(index).values, replicas=pitch)
     split = sliced(spec.entries, schedule.slices, owners=ceil_div(spec.size, owned), owned_keys=owned)
     tasks = split.slices * split.owners
     table_bytes = (owned * pitch + summary.SPARE_SLOTS) * variant.slot_bytes + 127 & -64
@@ -44,7 +44,6 @@ def summarise(call: Run, plan: Plan, buffers: Buffers) -> bool:
         split=split,
         tables=Tables(call.scratch(tasks * table_bytes), table_bytes, pitch=pitch),
         outputs=call.constants(outputs),
-        limit=index.ignore if index.ignore is not None and index.ignores_a_key else spec.size,
     )
     call.launch(
         call.job(summary.add_terms, adding, tasks, schedule.threads, job, [rules(index, address(keys))])
@@ -97,26 +96,20 @@ def select(call: Run, plan: Plan, buffers: Buffers) -> None:
 
 def cumsum(call: Run, plan: Plan, buffers: Buffers) -> None:
     spec, schedule = plan.spec, plan.schedule
-    readers, lanes, tile = readers_of(spec, buffers, call), schedule.lanes, schedule.tile_width
     if not spec.terms:  # the index is still checked
-        call.launch(check(call, readers, 1, spec.entries, 1))
+        call.launch(check(call, readers_of(spec, buffers, call), 1, spec.entries, 1))
         return
+    (index,), (keys,), lanes, tile = spec.indices, buffers.indices, schedule.lanes, schedule.tile_width
+    reader, values = rules(index, buffers.lib.address(keys)), reading(index).values
     output = Output(call, spec, addresses_of(call, spec, buffers), visits_all=True)
-    variant = terms_variant(spec, lanes, spec.width % lanes != 0, None)
-    variant = output.writing(variant._replace(knows_hits=True, wide=tile > lanes))
+    variant = output.writing(terms_variant(spec, lanes, spec.width % lanes != 0, None))._replace(
+        wide=tile > lanes, looks_ahead=schedule.looks_ahead, keys=values._replace(step="any")
+    )
     pitch = ceil_div(tile, lanes) * lanes
-    tables = tables_of(variant, (spec.size + 1) * pitch, pitch)
-    split = Split(tiles=ceil_div(spec.width, tile), tile_width=tile, looks_ahead=schedule.looks_ahead)
+    tables = tables_of(variant, spec.size * pitch, pitch)
+    split = Split(tiles=ceil_div(spec.width, tile), tile_width=tile)
     threads = least(schedule.threads, spec.batch * split.tiles)
     job = output.job(split=split, tables=replace(tables, address=call.scratch(threads * tables.bytes)))
-    if spec.reverse:
-        for array in (job.src, job.out):
-            array.address, array.entry = array.address + (spec.entries - 1) * array.entry, -array.entry
-        (index,) = spec.indices
-        turned = index.operand._replace(entry=-index.operand.entry)
-        readers = [
-            reader(
-                index._replace(operand=turned), readers[0].values.address - (spec.entries - 1) * turned.entry
-            )
-        ]
-    call.launch(call.job(running.sum_along, variant, spec.batch * split.tiles, threads, job, readers))
+    for array in (job.src, job.out, reader.values) if spec.reverse else ():
+        array.address, array.entry = array.address + (spec.entries - 1) * array.entry, -array.entry
+    call.launch(call.job(running.sum_along, variant, spec.batch * split.tiles, threads, job, [reader]))
