@@ -266,6 +266,21 @@ def test_other_values_with_an_order(hold, late, early):
     assert (groups.keys[0].tolist(), numbers_of(groups).tolist()) == ([early, late], [1, -1, 0, 1])
 
 
+@pytest.mark.parametrize(
+    "items",
+    [[2**63 + 1, 2**63, 5], [pd.Timestamp(2), pd.Timestamp(1), None], [pd.Timedelta(2), pd.Timedelta(1)]],
+)
+def test_close_objects_stay_apart(items):
+    first, second, *_ = numbers_of(kf.group_by(items))
+    assert first == second + 1
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_within_a_compiled_function():
+    means = torch.compile(lambda keys, src: kf.aggregate(src, kf.group_by(keys), "mean"), backend="eager")
+    assert means(np.array([5, 9, 5]), torch.tensor([1.0, 2, 5])).tolist() == [3, 2]
+
+
 def test_times_of_pandas():
     times = pd.to_datetime(["2024-03-01 00:30", None, "2024-01-01 12:00"])
     for hold in (pd.Series, pa.array, pl.Series):
@@ -300,6 +315,9 @@ def test_a_tensor_beside_labels(backend):
         (([1, "a"],), TypeError, "one type that has an order"),
         ((["a", 1],), TypeError, "one type that has an order"),
         (([2**53 + 1, 0.5],), TypeError, "one type that has an order"),
+        ((["a", b"a"],), TypeError, "both strings and bytes"),
+        (({1, 2},), ValueError, "must be 1-D"),
+        ((pl.Series([object()], dtype=pl.Object),), TypeError, "one type that has an order"),
         (([{"a": 1}],), TypeError, "no order"),
         ((pl.Series([[1], [2]]),), TypeError, "no order"),
         ((kf.segments([0, 1]),), TypeError, "is a Groups"),

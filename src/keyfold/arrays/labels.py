@@ -1,5 +1,6 @@
 """Reads a column of keys. Strings, categories and other labels become codes, by NumPy or by Arrow."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -47,11 +48,17 @@ def read(value: Any, name: str, means: Means) -> Keys:
         elif isinstance(value.dtype, np.dtype):
             value = np.asarray(value)
     elif foreign.is_of(value, "polars", "Series") and not _is_plain_polars(value.dtype):
-        _arrow(name)
-        value = value.to_arrow(compat_level=sys.modules["polars"].CompatLevel.newest())
+        polars, _ = sys.modules["polars"], _arrow(name)
+        if value.dtype == polars.Object:  # which Arrow would get as addresses
+            value = _from_items(value.to_list())
+        else:
+            value = value.to_arrow(compat_level=polars.CompatLevel.newest())
     elif isinstance(value, list | tuple):
-        value = _from_items(value, name)
-    shape = getattr(value, "shape", () if isinstance(value, str | bytes) else (0,))
+        value = _from_items(value)
+    is_single = isinstance(value, str | bytes) or not (
+        hasattr(value, "__getitem__") or hasattr(value, "__array__")
+    )
+    shape = getattr(value, "shape", () if is_single else (0,))
     if len(shape) != 1:  # it is refused for that, whatever it holds
         return Keys(np.broadcast_to(0, shape))
     if isinstance(value, ndarray) and value.dtype.kind in "OSUT":
@@ -87,7 +94,7 @@ def _arrow(name: str) -> Any:
     return sys.modules["pyarrow"]
 
 
-def _from_items(items: Any, name: str) -> ndarray:
+def _from_items(items: Any) -> ndarray:
     """NumPy alone would turn a number beside a string into a string, and round an integer beside a NaN."""
     kinds = set(map(type, items))
     if kinds == {str}:
@@ -109,10 +116,27 @@ def _from_numpy(array: ndarray, name: str, means: Means) -> Keys:
         return Keys(codes, gaps, labels)
     arrow = _arrow(name)
     try:
-        column = arrow.array(array.astype(object, copy=False), mask=gaps, from_pandas=True)
-    except (arrow.ArrowException, OverflowError) as error:
+        column = _from_objects(array.astype(object, copy=False), gaps)
+    except (arrow.ArrowException, OverflowError, TypeError) as error:
         raise TypeError(f"{name} must hold values of one type that has an order: {error}") from None
     return read(column, name, means)
+
+
+def _from_objects(items: ndarray, gaps: ndarray | None) -> Any:
+    """In the type that Arrow infers, unless that would make one key of two."""
+    arrow = sys.modules["pyarrow"]
+    convert = functools.partial(arrow.array, items, mask=gaps, from_pandas=True)
+    try:
+        column = convert()
+    except OverflowError:
+        return convert(type=arrow.uint64())
+    if arrow.types.is_binary(column.type) and any(isinstance(each, str) for each in items):
+        raise TypeError("it has both strings and bytes")
+    if arrow.types.is_timestamp(column.type) and any(getattr(each, "nanosecond", 0) > 0 for each in items):
+        return convert(type=arrow.timestamp("ns", column.type.tz))
+    if arrow.types.is_duration(column.type) and any(getattr(each, "nanoseconds", 0) > 0 for each in items):
+        return convert(type=arrow.duration("ns"))
+    return column
 
 
 def _from_arrow(column: Any, name: str, means: Means) -> Keys:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,13 +22,19 @@ from keyfold.ops.times import NAT, is_time, ticks
 _SIGN = -(1 << 63)
 
 
-@between_forks
 def group_by(*keys: Any) -> Groups:
     """The `Groups` of the entries whose keys are all equal, ascending by key, first key first.
 
     A key is a 1-D array, tensor or column of integers, bools, floats, dates, strings or categories. An entry
     with a missing key is in no group. The result's `keys` has an array for each key, with a value a group.
     """
+    if "torch._dynamo" in sys.modules:  # it must not trace kernels, which hold the addresses of arrays
+        return sys.modules["torch"].compiler.disable(_group_by)(keys)
+    return _group_by(keys)
+
+
+@between_forks
+def _group_by(keys: Sequence[Any]) -> Groups:
     if not keys:
         raise TypeError("group_by needs at least one key")
     lib, like = pick_library(*keys)

@@ -10,7 +10,7 @@ from keyfold.backends.cpu.kernels.states import Emitter, clear, prefetch_slot, s
 from keyfold.backends.cpu.kernels.summary import key_at
 from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
 
-_ROWS_AHEAD, _KEYS_AHEAD = 16, 256
+_ROWS_AHEAD = 16
 
 
 @state_primitive()
@@ -49,8 +49,6 @@ def sum_along(job: Job, task: int, worker: int) -> int:
             ahead = key_at(job, min(entry + _ROWS_AHEAD, job.entries - 1)) * pitch
             for c in range(0, columns if variant.wide else 1, variant.lanes):
                 prefetch_slot(job, table, ahead + c)
-        if variant.lanes == 1:  # a late index makes the processor guess that an addition needs no earlier one
-            prefetch(job.reader.values.address + (entry + _KEYS_AHEAD) * job.reader.values.entry)
         key = key_at(job, entry)
         for c in range(0, columns if variant.wide else 1, variant.lanes):
             if rarely(key == job.size):
