@@ -6,6 +6,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import torch
+from quick import rest
 
 import keyfold as kf
 from comparison import host
@@ -66,7 +67,7 @@ def test_each_column_of_a_table_has_its_own_gaps(table):
     assert (count.tolist(), total.tolist()) == ([[1, 2]], [[BIG, 3]])
 
 
-@pytest.mark.parametrize("extra", ["plain", "weights", "gather", "exact", "label image"])
+@pytest.mark.parametrize("extra", ["gather", *rest("plain", "weights", "exact", "label image")])
 def test_masked_rows_are_as_omitted_nans(rng, extra):
     src, gaps, index = draw(rng, (2, 12, 3), "float64"), rng.random((2, 12, 3)) < 0.3, draw_index(rng, 12, 5)
     names = ("count", "mean", "max", "last", "median") + ("std",) * (extra != "exact")
@@ -80,7 +81,7 @@ def test_masked_rows_are_as_omitted_nans(rng, extra):
 
 
 @pytest.mark.parametrize("size", [2, 99])
-@pytest.mark.parametrize("reduce", ["count", "mean", "min", "var", "first"])
+@pytest.mark.parametrize("reduce", ["mean", *rest("count", "min", "var", "first")])
 def test_an_accumulator_leaves_gaps_out(reduce, size):
     rows = np.ma.masked_equal([[1.0, 2], [4, 3], [0, 5], [0, 7], [9, 6]], 0)
     index, total = np.array([0, 0, 0, 1, 0]), kf.Accumulator(size, reduce)

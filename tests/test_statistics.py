@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from quick import rest
 
 import keyfold as kf
 import reference
@@ -24,14 +25,16 @@ def with_nans(rng, values):
     return np.where(rng.random(values.shape) < 0.1, NAN, values).astype(values.dtype)
 
 
-@pytest.mark.parametrize("nan", ["propagate", "omit"])
-@pytest.mark.parametrize("shape", [(60,), (60, 3)])
+@pytest.mark.parametrize(
+    ("shape", "nan"),
+    [((60,), "omit"), ((60, 3), "propagate"), *rest(((60,), "propagate"), ((60, 3), "omit"))],
+)
 def test_every_statistic(backend, rng, shape, nan):
     src, index = with_nans(rng, draw(rng, shape)), draw_index(rng, 60, 14)
     backend.check(kf.aggregate, src, index, STATISTICS, size=15, nan=nan, ignore_index=2, ddof=1, q=0.3)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float64"])
+@pytest.mark.parametrize("dtype", ["int8", *rest("bool", "uint64", "bfloat16", "float64")])
 def test_other_types(backend, rng, dtype):
     src = draw(rng, 30, dtype) >> 40 if dtype == "uint64" else draw(rng, 30, dtype)
     backend.check(
@@ -39,7 +42,7 @@ def test_other_types(backend, rng, dtype):
     )
 
 
-@pytest.mark.parametrize("reduce", STATISTICS)
+@pytest.mark.parametrize("reduce", ["count", "var", "first", "quantile", *rest("std", "last", "median")])
 def test_of_gathered_and_weighted_terms(backend, rng, reduce):
     src, gather = with_nans(rng, draw(rng, (2, 9, 3))), rng.integers(-1, 9, 30)
     options = {"dim": 1, "size": 6, "gather": gather, "invalid": "skip", "nan": "omit"} | options_for(
@@ -48,14 +51,14 @@ def test_of_gathered_and_weighted_terms(backend, rng, reduce):
     backend.check(kf.aggregate, src, draw_index(rng, 30, 6), reduce, weights=draw(rng, 30), **options)
 
 
-@pytest.mark.parametrize(("entries", "size", "width"), [(0, 0, 2), (0, 3, 2), (3, 3, 0), (3, 900, 2)])
+@pytest.mark.parametrize(("entries", "size", "width"), [(0, 3, 2), *rest((0, 0, 2), (3, 3, 0), (3, 900, 2))])
 def test_empty_and_sparse(backend, entries, size, width):
     src, index = np.ones((entries, width), np.float32), np.arange(entries)
     backend.check(kf.aggregate, src, index, STATISTICS, size=size, q=1)
     backend.check(kf.cumsum, src, index, size=size)
 
 
-@pytest.mark.parametrize("make", [kf.group, kf.group_by, kf.segments])
+@pytest.mark.parametrize("make", [kf.group_by, *rest(kf.group, kf.segments)])
 def test_by_groups(backend, rng, make):
     src, offsets = draw(rng, 20), np.array([2, 5, 6, 18])
     index = reference.index_of_segments(offsets, 20)
@@ -86,15 +89,15 @@ def test_the_ends_tell_their_positions(backend):
         backend.check(kf.aggregate, src, index, reduce, return_arg=True, nan="omit")
 
 
-@pytest.mark.parametrize("width", [(), (3,)])
+@pytest.mark.parametrize("width", [1, *rest(3)])
 def test_a_variance_is_stable(backend, rng, width):
-    index = draw_index(rng, 900, 3)
+    index, shape = draw_index(rng, 900, 3), (900, width) if width > 1 else 900
     for offset in (1e9, -1e15):
-        backend.check(kf.aggregate, offset + rng.normal(size=(900, *width)), index, "std", ddof=1)
-    spiked = rng.normal(size=(900, *width))
+        backend.check(kf.aggregate, offset + rng.normal(size=shape), index, "std", ddof=1)
+    spiked = rng.normal(size=shape)
     spiked[:5] = 1e9
     backend.check(kf.aggregate, spiked, index, "std", ddof=1)
-    assert not backend.run(kf.aggregate, np.full((900, *width), 0.1), index, "std", ddof=1).any()
+    assert not backend.run(kf.aggregate, np.full(shape, 0.1), index, "std", ddof=1).any()
 
 
 @pytest.mark.parametrize("scale", [1e20, 1e38, 1e-25])

@@ -37,7 +37,7 @@ CALLS = [
     Call("cumsum", lambda s: kf.cumsum(s, PADDED, size=5, dim=1, invalid="skip"), ((2, 6),)),
     Call("label image", lambda s: kf.aggregate(s, INDEX.view(2, 3), "var", size=4, fill=0), ((2, 3, 2),)),
 ]
-USUAL = "several", "cumsum", "messages-std", "omit-var", "omit-last", "messages-quantile"
+USUAL = "several", "cumsum", "messages-std"
 
 
 @pytest.mark.parametrize("call", some(CALLS, *USUAL))
