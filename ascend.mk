@@ -21,8 +21,8 @@ $(ASCEND_CHIPS:%=lower-for-%): lower-for-%:
 
 # On a real chip, in the caller's environment, which has CANN, torch-npu and triton-ascend.
 check-npu:
-	$(PYTHON) -m pip install --quiet -e '.[bench]' pytest
 	$(PYTHON) tests/report.py $(NPU_REPORT) \
+	    '$(PYTHON) -m pip install --quiet -e ".[bench]" pytest' \
 	    '$(PYTHON) -m torch.utils.collect_env' \
 	    '$(PYTHON) -c "import torch; print(torch.npu.get_device_name())"' \
 	    '$(PYTHON) $(ASCEND_TESTS) --chip npu' \

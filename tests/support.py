@@ -147,6 +147,8 @@ def _fail_on_device(place, strategy, function, args, kwargs):
             from ptx.device import installed
 
             stack.enter_context(installed())
+        with force(place.kernels):  # whatever fails here is no assertion
+            assert place.run(kf.take, np.arange(2), np.arange(2), invalid="assert").tolist() == [0, 1]
         stack.enter_context(force(place.kernels, strategy))
         try:
             place.run(function, *args, **kwargs)

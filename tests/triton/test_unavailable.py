@@ -82,3 +82,15 @@ def test_a_cache_that_cannot_be_written_is_told_from_a_bug(monkeypatch, error, s
     monkeypatch.setattr(triton, "compile", lambda *args, **options: _raise(error))
     with pytest.raises(seen, match=str(error)):
         launcher._compiled(Launch(None, 1, (), False), 0, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_refusal"), [("Failed to find C compiler.", True), ("illegal address", False)]
+)
+def test_a_launcher_that_cannot_be_built(monkeypatch, text, is_refusal):
+    binary = SimpleNamespace(_init_handles=lambda: _raise(RuntimeError(text)))
+    monkeypatch.setattr(launcher, "source", lambda *specialised: None)
+    monkeypatch.setattr(triton, "compile", lambda *args, **options: binary)
+    with pytest.raises(RuntimeError, match=text) as caught:
+        launcher._compiled(Launch(None, 1, (), False), 0, True)
+    assert (caught.type is Unavailable) == is_refusal

@@ -7,6 +7,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, is_dataclass, replace
+from subprocess import CalledProcessError
 from typing import Any
 
 import numpy as np
@@ -231,7 +232,7 @@ def options(step: Launch) -> dict[str, Any]:
     return {
         "num_warps": step.warps,
         "enable_fp_fusion": False,
-        "disable_fma": True,  # Triton-Ascend's word for it
+        "disable_fma": True,  # Triton-Ascend reads this instead, but only for pure SIMT code
         "debug": step.asserts,
         "sanitize_overflow": False,
         # Given no limit, NVIDIA's assembler picks a low one of its own, and spills. Others ignore this.
@@ -249,11 +250,13 @@ def _compiled(step: Launch, device: int | None, aligned: bool) -> Runner:
     if binary is None:
         try:
             binary = triton.compile(source(*specialised), options=options(step))
-        except OSError as error:  # as where its cache cannot be written
+            if step.shared_bytes:
+                reserve_shared(binary, step.shared_bytes)
+            binary._init_handles()  # Triton 3.6 builds a launcher in C here
+        except (OSError, CalledProcessError, RuntimeError) as error:  # as where its cache cannot be written
+            if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+                raise
             raise Unavailable(f"Triton cannot compile here: {error}") from error
-        if step.shared_bytes:
-            reserve_shared(binary, step.shared_bytes)
-        binary._init_handles()
         # Of two threads that get here, both must use the one that stays: a dropped binary unloads its code.
         binary = _binaries.setdefault(key, binary)
     start, function, metadata = binary.run, binary.function, binary.packed_metadata
