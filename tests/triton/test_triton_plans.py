@@ -44,7 +44,7 @@ CALLS = {
     "tokens": lambda n, **o: plan(kf.bincount, index(n), length=50257, **o),
     "many bins": lambda n, **o: plan(kf.bincount, index(n), length=2**20, **o),
     "weights": lambda n, **o: plan(kf.bincount, index(n), data(n), length=1000, **o),
-    "points": lambda n, **o: plan(kf.aggregate, data(n, 3), index(n), size=2**17, **o),
+    "points": lambda n, **o: plan(kf.aggregate, data(n, 3), index(n), size=2**16, **o),
     "rows": lambda n, **o: plan(kf.index_add_, data(4096, 32), 0, index(n), data(n, 32), **o),
     "sorted": lambda n, **o: plan(kf.scatter_add_with_sorted, data(4096, 32), data(n, 32), index(n), **o),
     "groups": lambda n, **o: plan(kf.aggregate, data(n, 32), groups(4096, n), **o),

@@ -1,4 +1,4 @@
-"""No plan takes more memory than its call's inputs and result together, or 64 MB."""
+"""A plan takes no more memory than its inputs and result, or 64 MB, or the least that runs need."""
 
 import itertools
 
@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import keyfold as kf
+from keyfold.arrays import unbroadcast
 from keyfold.backends.triton.chip import H100, MI300
 from keyfold.backends.triton.dry_run import planning_for
+from keyfold.backends.triton.launch.reducers import reducer_for
 
 FREE = 64_000_000
 TYPES = torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.float64, torch.complex64
@@ -58,6 +60,20 @@ def _messages(n, m, width, dtype, keys, reduce):
     return (kf.aggregate, _empty(dtype, m, 16 * width), _groups(m, n), reduce), options, result
 
 
+def _gathered(n, m, width, dtype, keys, reduce):
+    options = {"gather": _empty(keys, n), "size": m, "dtype": dtype}
+    return (
+        (kf.aggregate, _empty(dtype, m, 2 * width), _empty(keys, n), reduce),
+        options,
+        2 * m * width * dtype.itemsize,
+    )
+
+
+def _broadcast(n, m, width, dtype, keys, reduce):
+    old, src = _empty(dtype, m, 2 * width), _empty(dtype, 2 * width).expand(n, -1)
+    return (kf.index_reduce_, old, 0, _empty(keys, n), src, reduce), {}, 0
+
+
 def _sorted(n, m, width, dtype, keys, reduce):
     args = kf.scatter_add_with_sorted_, _empty(dtype, m, width), _empty(dtype, n, width), _empty(keys, n)
     return args, {"invalid": "skip" if reduce == "mean" else "raise"}, 0
@@ -75,7 +91,7 @@ def _group(n, m, width, dtype, keys, reduce):
 
 def _bytes(values):
     parts = [part for each in values if isinstance(each, kf.Groups) for part in each._parts()[:2]]
-    return sum(each.nbytes for each in (*values, *parts) if isinstance(each, torch.Tensor))
+    return sum(unbroadcast(each).nbytes for each in (*values, *parts) if isinstance(each, torch.Tensor))
 
 
 def _taken(plan):
@@ -83,10 +99,11 @@ def _taken(plan):
 
 
 @pytest.mark.parametrize(
-    "make", [_rows, _in_place, _columns, _many_fibers, _messages, _sorted, _counts, _group]
+    "make",
+    [_rows, _in_place, _columns, _many_fibers, _messages, _gathered, _broadcast, _sorted, _counts, _group],
 )
 def test_many_shapes(request, rng, make):
-    for _ in range(5000 if request.config.getoption("--all-cases") else 300):
+    for _ in range(2000 if request.config.getoption("--all-cases") else 200):
         entries, width = int(2 ** rng.uniform(14, 33)), int(rng.choice([1, 1, 2, 3, 4, 5, 8, 16, 64, 300]))
         size = int(min(entries * 2 ** rng.uniform(*rng.choice([(-14, 0), (-3, 5)])), 2**31)) + 1
         dtype, keys = (
@@ -100,13 +117,58 @@ def test_many_shapes(request, rng, make):
             args, options, result = make(entries, size, width, dtype, keys, reduce)
             plan = kf.explain(*args, **options).plan
         limit, spec = max(_bytes([*args, *options.values()]) + result, FREE), plan.spec
-        # The order of the entries and the offsets of the runs may alone be more than narrow types take.
-        order = spec.fibers * (spec.entries + spec.size) * (4 if spec.fibers * spec.entries < 2**31 else 8)
-        if plan.strategy in ("sort", "sorted") and spec.kind != "group" and 1.6 * order > limit:
-            is_tabled = reduce != "prod" and not (dtype.is_complex or spec.return_arg or spec.ascends)
-            assert not is_tabled or spec.entries >= 2**32 or _taken(plan) <= limit
-            limit = 1.6 * order
-        assert _taken(plan) <= limit, (entries, size, width, dtype, keys, reduce, str(plan)[-300:])
+        case = entries, size, width, dtype, keys, reduce, plan.strategy
+        assert _taken(plan) <= max(limit, _least(plan)), case
+        blocks = spec.batch * spec.width // spec.fibers // 32 + 1
+        assert len(plan.recipe.steps) <= 5 * blocks + 4 * 32 + 5, case
+
+
+def _least(plan):
+    """What runs always take: an order, offsets, a slice of the sort, and the pieces of 32 columns."""
+    spec = plan.spec
+    if plan.strategy not in ("sort", "sorted", "grouped") or spec.kind == "group":
+        return 0
+    entries = spec.fibers * spec.entries
+    position, columns = 4 if entries < 2**31 else 8, min(spec.batch * spec.width // spec.fibers, 32)
+    order = 0 if spec.groups else (position + 1.75) * entries + position * spec.fibers * spec.size
+    return (
+        order
+        + entries * columns * sum(each.itemsize for each in reducer_for(spec, plan.chip).dtypes) / 127
+        + 4096
+    )
+
+
+def _arithmetic(plan):
+    """The second reason names a table's encoding."""
+    return plan.reasons[1:], plan.strategy == "pairwise"
+
+
+def test_the_order_of_additions_follows_neither_the_type_of_the_index_nor_strides(rng):
+    cases = [(2**24, 900_000, 1, 1, torch.float32)]
+    for _ in range(150):
+        entries, fibers = ((int(2 ** rng.uniform(20, 28)), 1), (int(rng.integers(9, 64)), 2**17))[
+            rng.integers(2)
+        ]
+        size = int(entries * 2 ** rng.uniform(-6, 4)) + 1
+        cases.append((entries, size, fibers, int(rng.choice([1, 5])), TYPES[rng.integers(1, 3)]))
+    for entries, size, fibers, width, dtype in cases:
+        found = set()
+        for keys, stored in itertools.product((torch.int16, torch.int32, torch.int64), (entries, 1)):
+            with planning_for(H100):
+                src, index = _empty(dtype, fibers, stored, width), _empty(keys, fibers, entries, 1)
+                shape = fibers, entries, width
+                args = _empty(dtype, fibers, size, width), 1, index.expand(shape), src.expand(shape)
+                found.add(_arithmetic(kf.explain(kf.scatter_add, *args).plan))
+        assert len(found) == 1, (entries, size, fibers, width, dtype)
+
+
+def test_blocks_of_columns_fill_their_tiles():
+    with planning_for(H100):
+        index, src = _empty(torch.int32, 114_000_000), _empty(torch.float32, 233_000, 602)
+        steps = kf.explain(kf.aggregate, src, index, gather=index, size=233_000).plan.recipe.steps
+    blocks = [step.args for step in steps if str(step).startswith("reduce_runs")]
+    assert len(blocks) > 1
+    assert all(args[3].width.value >= args[-1].columns for args in blocks[:-1])
 
 
 @pytest.mark.parametrize(

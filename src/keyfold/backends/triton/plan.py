@@ -73,14 +73,16 @@ def _choose(spec: Spec, chip: Chip, encoding: Encoding | None, forced: str | Non
     all give the same bits, so the chip may choose among them.
     """
     few = spec.entries <= 8 or spec.fibers == 1 or sort.is_sparse(spec)
-    tabled = encoding is not None and (_table_wins(spec, encoding) or not sort.fits(chip, spec))
+    tabled = encoding is not None and (
+        _table_wins(spec, encoding) or sort.is_large(chip, spec, even_by_slices=True)
+    )
     # A table has a cell for each output, which an update of a few of them must not pay for.
     tabulates = encoding is not None and (tabled or spec.outputs <= SMALL_TABLE)
     owned = encoding and tabulates and table.owned_block(chip, spec, encoding)
     options = {
         "pairwise": (
             spec.entries <= MOST_ENTRIES,
-            few or (not tabled and sort.slice_length(chip, spec) < spec.entries),
+            few or (not tabled and sort.is_large(chip, spec, even_by_slices=False)),
             f"with {spec.entries} entries in a fiber, each finds the others of its output by itself",
         ),
         "owned": (

@@ -5,7 +5,7 @@ MOST_ENTRIES = 64  # the work is quadratic in them; float32 keeps the accuracy p
 SPARSE_RATIO = 2  # outputs for each entry, beyond which runs are sparse
 
 MOST_SLICES = 32  # of a sort; each takes about ten launches
-PIECES_SHARE = 16  # a sort leaves this fraction of the workspace to the pieces of long runs
+LEAST_BLOCK = 32  # columns of gathered rows that are reduced at once, however little workspace there is
 
 TABLE_THREADS = 512  # of a program with a table of its own
 COPIES_BYTES = 64 * 1024  # up to which a private table is replicated

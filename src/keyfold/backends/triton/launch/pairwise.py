@@ -16,8 +16,8 @@ def record_pairwise(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer) ->
         record_keys(recipe, chip, spec, check)
         check = UNCHECKED
     record_start(recipe, spec)
-    visits = spec.fibers * spec.entries
-    tile = tile_for(spec, chip, reducer, visits, min(chip.terms, 16))
+    visits, width = spec.fibers * spec.entries, spec.width // spec.own_width
+    tile = tile_for(spec, chip, reducer, visits, width, min(chip.terms, 16))
     args = (
         target_for(spec, False),
         source_for(spec),
@@ -26,5 +26,5 @@ def record_pairwise(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer) ->
         spec.entries,
         visits,
     )
-    units = tile_count(tile, visits, spec.batch // spec.own_batch, spec.width // spec.own_width)
+    units = tile_count(tile, visits, spec.batch // spec.own_batch, width)
     recipe.launch(reduce_pairwise, units, *args, check, reducer, tile, warps=1, check=check)

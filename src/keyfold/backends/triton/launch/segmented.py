@@ -17,6 +17,7 @@ from keyfold.backends.triton.launch.reducers import target_for
 from keyfold.backends.triton.launch.sort import is_sparse
 from keyfold.backends.triton.launch.workspace import stretches, workspace_limit
 from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot, count, extent
+from keyfold.backends.triton.tuning import LEAST_BLOCK
 from keyfold.core.dtypes import BY_NAME
 from keyfold.core.spec import Spec
 from keyfold.prepared.symbols import ceil_div, greatest, least, power_below, power_of_two
@@ -28,9 +29,8 @@ def fibers_for(spec: Spec) -> Fibers:
     )
 
 
-def tile_for(spec: Spec, chip: Chip, reducer: Reducer, runs: int, most_terms: int) -> Tile:
-    """One warp's tile. A thread has one load of each term in flight, as wide as the row allows."""
-    width = spec.width // spec.own_width
+def tile_for(spec: Spec, chip: Chip, reducer: Reducer, runs: int, width: int, most_terms: int) -> Tile:
+    """One warp's tile. A thread has one load of each term in flight, as wide as `width` allows."""
     vector = 1
     if spec.src and spec.src.column == spec.src.dtype.itemsize:
         by_column = reducer.dtypes[:-1] if reducer.counts and not reducer.omit_nan else reducer.dtypes
@@ -78,15 +78,16 @@ def record_segmented(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, r
     pieces = None if only_last else tuple(recipe.scratch(dtype, length) for dtype in reducer.dtypes)
     writes_all = not (spec.in_place or searches or runs.sparse)
     source, target = source_for(spec), target_for(spec, writes_all)
+    width = parts[0][2]  # a narrower last part keeps the tile
     for number, (fibers, *shape) in enumerate(parts):
         for level, slots in enumerate(levels):
-            tile = tile_for(spec, chip, reducer, slots, chip.piece)
+            tile = tile_for(spec, chip, reducer, slots, width, chip.piece)
             args = source, runs, fibers, pieces, level + 1, sum(levels[:level]), level == 0, reducer, tile
             least_run = chip.piece ** (level + 1)
             recipe.launch(reduce_pieces, tile_count(tile, slots, *shape), *args, warps=1, least_run=least_run)
         if not (writes_all or number):
             record_start(recipe, spec)
-        tile = tile_for(spec, chip, reducer, units, 1 if only_last else chip.piece)
+        tile = tile_for(spec, chip, reducer, units, width, 1 if only_last else chip.piece)
         last = target, source, runs, fibers, pieces, searches, reducer, tile
         recipe.launch(reduce_runs, tile_count(tile, units, *shape), *last, warps=1)
 
@@ -97,11 +98,12 @@ def _parts(spec: Spec, most: int) -> list[tuple[Fibers, int, int]]:
     Only terms that are gathered or broadcast can have more pieces than the workspace holds.
     """
     whole, copies, width = fibers_for(spec), spec.batch // spec.own_batch, spec.width // spec.own_width
-    if copies * width <= greatest(most, 1):
+    most = greatest(most, LEAST_BLOCK)
+    if copies * width <= most:
         return [(whole, copies, width)]
     columns = least(width, power_below(most))
     return [
         (Fibers(count(n), extent(m), whole.own_width, first_copy, extent(first_column)), n, m)
-        for first_copy, n in stretches(copies, greatest(most // columns, 1))
+        for first_copy, n in stretches(copies, most // columns)
         for first_column, m in stretches(width, columns)
     ]

@@ -17,10 +17,11 @@ from keyfold.backends.triton.kernels.sort import (
 )
 from keyfold.backends.triton.kernels.views import View
 from keyfold.backends.triton.launch.index import alarm, check_for, indices_for, record_keys
+from keyfold.backends.triton.launch.reducers import reducer_for
 from keyfold.backends.triton.launch.table import record_counts
-from keyfold.backends.triton.launch.workspace import stretches, workspace_limit
+from keyfold.backends.triton.launch.workspace import nominal_limit, stretches, workspace_limit
 from keyfold.backends.triton.runtime.recipe import Buffer, Constant, Recipe, Slot, count, extent
-from keyfold.backends.triton.tuning import MOST_SLICES, PIECES_SHARE, SPARSE_RATIO
+from keyfold.backends.triton.tuning import LEAST_BLOCK, MOST_SLICES, SPARSE_RATIO
 from keyfold.core.dtypes import INT16, INT64, UINT8, DType, position_type
 from keyfold.core.spec import Spec
 from keyfold.prepared.symbols import ceil_div, greatest, least, power_of_two
@@ -85,14 +86,27 @@ def slice_length(chip: Chip, spec: Spec) -> int:
     return ceil_div(spec.entries, slices)
 
 
-def fits(chip: Chip, spec: Spec) -> bool:
-    """Whether a sort keeps to the limit of the workspace."""
-    length = slice_length(chip, spec)
-    return (_sliced_bytes(spec, length) if length < spec.entries else _whole_bytes(spec)) <= _room(chip, spec)
+def is_large(chip: Chip, spec: Spec, even_by_slices: bool) -> bool:
+    """Whether a sort is likely to exceed the workspace, whatever the strides and the index's type are."""
+    each = _entry_bytes(spec, spec.size)
+    taken = spec.entries * (each + 4 * spec.fibers)
+    if even_by_slices:
+        placed = spec.fibers * (spec.entries + spec.size) * _offset_type(spec).itemsize
+        taken = least(taken, placed + spec.entries * each // MOST_SLICES)
+    return taken + _least_pieces(chip, spec) > nominal_limit(chip, spec)
+
+
+def _least_pieces(chip: Chip, spec: Spec) -> int:
+    """The bytes of the pieces of long runs, for one block of columns."""
+    if spec.kind == "group":
+        return 0
+    state = sum(dtype.itemsize for dtype in reducer_for(spec, chip).dtypes)
+    columns = least(spec.batch * spec.width, LEAST_BLOCK * spec.fibers)
+    return spec.entries * columns * state // (chip.piece - 1)
 
 
 def _room(chip: Chip, spec: Spec) -> int:
-    return workspace_limit(chip, spec) // PIECES_SHARE * (PIECES_SHARE - 1)
+    return workspace_limit(chip, spec) - _least_pieces(chip, spec)
 
 
 def _dropped_key(spec: Spec) -> int:

@@ -27,7 +27,7 @@ from keyfold.backends.triton.kernels.views import Block, Extents
 from keyfold.backends.triton.launch.index import UNCHECKED, check_for, indices_for, record_keys, source_for
 from keyfold.backends.triton.launch.reducers import reducer_for, target_for
 from keyfold.backends.triton.launch.views import cover
-from keyfold.backends.triton.launch.workspace import stretches, workspace_limit
+from keyfold.backends.triton.launch.workspace import nominal_limit, stretches, workspace_limit
 from keyfold.backends.triton.nvidia.shared import SPARE_BYTES
 from keyfold.backends.triton.runtime.recipe import Buffer, Constant, Recipe, Slot
 from keyfold.backends.triton.tuning import (
@@ -308,4 +308,4 @@ def encoding_for(chip: Chip, spec: Spec, reducer: Reducer) -> Encoding | None:
     if only_scaled_fits:
         return scaled
     fits = cells * windows.cell_bytes <= NOMINAL_BYTES
-    return windows if fits or spec.outputs * windows.cell_bytes <= workspace_limit(chip, spec) else scaled
+    return windows if fits or spec.outputs * windows.cell_bytes <= nominal_limit(chip, spec) else scaled

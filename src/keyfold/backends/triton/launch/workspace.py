@@ -33,6 +33,12 @@ def workspace_limit(chip: Chip, spec: Spec) -> int:
     return greatest(total, chip.free_workspace) - _PADDING
 
 
+def nominal_limit(chip: Chip, spec: Spec) -> int:
+    """For choices that fix the bits: the limit if the index were int32 and the terms as the result."""
+    total = 4 * spec.fibers * spec.entries + (spec.terms + spec.outputs) * spec.out.dtype.itemsize
+    return greatest(total, chip.free_workspace)
+
+
 def stretches(length: int, most: int) -> Iterator[tuple[int, int]]:
     """The start and the length of each part of an axis, when at most `most` of it can be taken at once."""
     for number in range(ceil_div(length, most)):
