@@ -1,5 +1,7 @@
 """Null and masked values are left out and the others keep their type; NaT is the NaN of times."""
 
+from datetime import date
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -129,6 +131,23 @@ def test_durations_add_up():
     assert kf.cumsum(waits, [0, 0, 0, 1, 1], nan="omit").astype("m8[m]").view(int)[2] == 180
     longest, where = kf.aggregate(waits, INDEX, "max", size=4, fill=np.timedelta64(1, "D"), return_arg=True)
     assert (longest.view(int)[1:].tolist(), where.tolist()) == ([2, 8, 24], [1, 2, 4, -1])
+
+
+def test_months_and_fills():
+    months = np.array(["2020-01", "2021-01"], "M8[M]")
+    assert str(kf.aggregate(months, [0, 0], "std")[0]) == "6 months"
+    assert kf.aggregate(months, [0, 0], "count", size=2, fill=-1).tolist() == [2, -1]
+    for fill, shown in ((pd.NaT, "NaT"), (pd.Timestamp("1999-02"), "1999-02"), (date(1999, 2, 1), "1999-02")):
+        count, latest = kf.aggregate(months, [0, 0], ("count", "max"), size=2, fill=fill)
+        assert (count[1], str(latest[1])) == (0, shown)
+
+
+def test_a_gap_hides_no_bad_index():
+    holed = np.ma.array([1.0, 2, 4], mask=[0, 0, 1])
+    with pytest.raises(IndexError, match=r"index\[2\] = 9"):
+        kf.aggregate(holed, [0, 0, 9], size=2)
+    with pytest.raises(IndexError, match=r"gather\[2\] = 9"):
+        kf.aggregate(holed.data, [0, 0, 1], gather=[0, 1, 9], weights=holed)
 
 
 def test_times_far_apart():

@@ -226,12 +226,25 @@ def test_many_strings_on_several_threads(rng, set_threads, prefix):
         assert np.array_equal(numbers_of(groups), numbers)
 
 
+def test_strings_that_rise_twice():
+    words = [f"{each:06}" for each in range(300)]
+    assert (
+        kf.group_by(words * 2).keys[0].tolist()
+        == kf.group_by(np.array(words * 2, "T")).keys[0].tolist()
+        == words
+    )
+
+
 def test_numpys_strings_need_no_arrow(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.compute", None)
     for words in (["b", "a", "b"], np.array(["b", "a", "b"]), np.array([b"b", b"a", b"b"])):
         assert kf.group_by(words).keys[0].tolist() == sorted(set(words))
     with pytest.raises(ImportError, match=r"keyfold\[arrow\]"):
-        kf.group_by(["b", None])
+        kf.group_by(pl.Series(["b"]))
+
+
+def _ordered(*labels):
+    return pa.DictionaryArray.from_arrays([0], labels, ordered=True)
 
 
 SIZES = ["S", "M", "L", "XL"]
@@ -268,7 +281,18 @@ def test_other_values_with_an_order(hold, late, early):
 
 @pytest.mark.parametrize(
     "items",
-    [[2**63 + 1, 2**63, 5], [pd.Timestamp(2), pd.Timestamp(1), None], [pd.Timedelta(2), pd.Timedelta(1)]],
+    [
+        [2**63 + 1, 2**63, 5],
+        [2**70 + 1, 2**70],
+        [2**53 + 1, 2**53, 0.5],
+        ["a\0c", "a\0b"],
+        np.array(["a\0c", "a\0b"], "T"),
+        np.array(["a\0c", "a\0b"]),
+        pd.MultiIndex.from_tuples([(1, 3), (1, 2)]),
+        [np.datetime64("2020-01-02"), np.datetime64("2020-01-01"), None],
+        [pd.Timestamp(2), pd.Timestamp(1), None],
+        [pd.Timedelta(2), pd.Timedelta(1)],
+    ],
 )
 def test_close_objects_stay_apart(items):
     first, second, *_ = numbers_of(kf.group_by(items))
@@ -314,11 +338,16 @@ def test_a_tensor_beside_labels(backend):
         ((torch.ones(1) * 1j,), TypeError, "no order"),
         (([1, "a"],), TypeError, "one type that has an order"),
         ((["a", 1],), TypeError, "one type that has an order"),
-        (([2**53 + 1, 0.5],), TypeError, "one type that has an order"),
-        ((["a", b"a"],), TypeError, "both strings and bytes"),
+        ((["a", b"a"],), TypeError, "one type that has an order"),
+        (([datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 5)],), TypeError, "has an order"),
+        (([datetime.timedelta(0, 0, 7), 7],), TypeError, "has an order"),
+        (([frozenset("a"), frozenset("b")],), TypeError, "neither equal, less nor greater"),
+        ((pa.array([1], pa.time64("ns")),), TypeError, "cast it first"),
+        ((pa.chunked_array([_ordered("lo", "hi"), _ordered("lo", "mid", "hi")]),), ValueError, "differently"),
+        (({1: 2},), ValueError, "must be 1-D"),
         (({1, 2},), ValueError, "must be 1-D"),
-        ((pl.Series([object()], dtype=pl.Object),), TypeError, "one type that has an order"),
-        (([{"a": 1}],), TypeError, "no order"),
+        ((pl.Series([object(), object()], dtype=pl.Object),), TypeError, "one type that has an order"),
+        (([{"a": 1}],), TypeError, "has an order"),
         ((pl.Series([[1], [2]]),), TypeError, "no order"),
         ((kf.segments([0, 1]),), TypeError, "is a Groups"),
     ],
@@ -329,7 +358,16 @@ def test_bad_keys(keys, error, message):
 
 
 @pytest.mark.parametrize(
-    "index", [[10**9, 5], [2**62, 5], [0.5, 1.5], pd.Categorical(["a", "b"]), ["a", "b"]]
+    "index",
+    [
+        [10**9, 5],
+        [2**62, 5],
+        [0.5, 1.5],
+        pd.Categorical(["a", "b"]),
+        ["a", "b"],
+        pd.array([1, None]),
+        np.zeros(2, "M8[D]"),
+    ],
 )
 @pytest.mark.parametrize("call", [kf.aggregate, kf.softmax, lambda src, index: kf.group(index)])
 def test_labels_as_an_index_name_group_by(backend, call, index):

@@ -52,10 +52,11 @@ def test_as_one_graph(call):
     torch.testing.assert_close(*(with_gradients(each, call.inputs()) for each in (compiled, call.function)))
 
 
+@pytest.mark.skipif(not TRITON[0].interpreted, reason="CPU tensors reach Triton only without a device")
 @pytest.mark.parametrize("call", some(CALLS, "several", "cumsum"))
 def test_on_the_triton_kernels(call):
     expected = with_gradients(call.function, call.inputs())
-    with backends.force("triton" if TRITON[0].interpreted else "cpu"):
+    with backends.force("triton"):
         torch.testing.assert_close(with_gradients(call.function, call.inputs()), expected)
 
 
@@ -88,11 +89,15 @@ def _gradient(values, how, **options):
 
 def test_where_there_is_no_slope():
     assert _gradient([1e9, 1e9, 1e9], "std") == [0, 0, 0]
-    assert _gradient([5.0], "std", ddof=1) == _gradient([5.0], "var", ddof=1) == [0]
+    assert _gradient([5.0], "std", ddof=1) == _gradient([NAN], "var", ddof=1) == [0]
     assert _gradient([1.0, 2, 2, 7], "median") == [0, 0.5, 0.5, 0]
     assert _gradient([1.0, 1, 2, 7], "median") == [0.25, 0.25, 0.5, 0]
 
 
-@pytest.mark.parametrize("scale", [1e20, 1e-25])
-def test_the_slope_of_a_deviation_stays_in_range(scale):
-    assert _gradient([scale, 2 * scale, 3 * scale], "std", ddof=1) == pytest.approx([-0.5, 0, 0.5], abs=1e-6)
+@pytest.mark.parametrize("nan", ["propagate", "omit"])
+def test_the_slope_of_a_deviation_is_accurate_at_any_scale(nan):
+    for scale in (3e38, 1e20, 1e-25, 1e-39):
+        assert _gradient([-scale, 0, scale], "std", ddof=1, nan=nan) == pytest.approx(
+            [-0.5, 0, 0.5], abs=1e-6
+        )
+    assert _gradient([1e7, 1e7 + 1, 1e7 + 1], "var", nan=nan) == pytest.approx([-4 / 9, 2 / 9, 2 / 9], 1e-5)

@@ -44,7 +44,7 @@ def read(value: Any, name: str) -> ndarray:
     if numbers.dtype.kind in "OSUT":
         raise TypeError(
             f"{name} must hold numbers of a machine type, got {type(value).__name__}; "
-            "convert it, or if it holds labels, pass it to group_by"
+            "labels can only be keys of group_by"
         )
     return numbers
 
@@ -103,7 +103,10 @@ def _read_python_numbers(items: Sequence[Any]) -> ndarray | None:
 
 def _refuse_missing(missing: Any, name: str, what: str, remedy: str) -> None:
     if missing:
-        raise HasGaps(f"{name} has {what} entries, which would be misread; use its {remedy} first")
+        raise HasGaps(
+            f"{name} has {what} entries, which would be misread; use its {remedy} first, "
+            "or if it holds keys, group_by"
+        )
 
 
 def _from_tensor(value: Any, name: str) -> ndarray:

@@ -33,6 +33,10 @@ def parse_dtype(dtype: Any) -> DType:
 
 @functools.cache
 def _from_native(dtype: np.dtype) -> DType:
+    if dtype.kind in "mM":
+        raise TypeError(
+            f"{dtype} is supported only for keys of group_by, and in memory by aggregate and cumsum"
+        )
     if dtype.name not in BY_NAME:
         raise TypeError(f"arrays of type {dtype} are not supported")
     return BY_NAME[dtype.name]

@@ -97,13 +97,13 @@ def aggregate(
     _check_options(names, is_several, options)
     source = read_source(src, index, options)
     if times.is_time(source.values):
-        results = _of_times(source, index, names, options)
+        results = _of_times(source, index, names, options, is_several)
     else:
         results = _solved(source, describe(source, index, names, options, is_several))
     return tuple(results) if is_several else results[0]
 
 
-def _of_times(source: Source, index: Any, names: list[str], options: Options) -> list[Any]:
+def _of_times(source: Source, index: Any, names: list[str], options: Options, is_several: bool) -> list[Any]:
     dtype, gaps = source.values.dtype, source.gaps
     times.check(dtype, names, options.weights, options.dtype)
     if source.is_lazy:
@@ -114,7 +114,11 @@ def _of_times(source: Source, index: Any, names: list[str], options: Options) ->
         source._replace(values=ticks, gaps=gaps), index, ["amin"], options._replace(fill=None)
     )
     return [
-        times.reduced(replace(problem, reduce=name, parameter=parameter), dtype, options.fill)
+        times.reduced(
+            replace(problem, reduce=name, parameter=parameter),
+            dtype,
+            None if is_several and REDUCTIONS[name].counts else options.fill,
+        )
         for name, parameter in zip(names, parameters, strict=True)
     ]
 

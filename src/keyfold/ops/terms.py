@@ -20,7 +20,7 @@ from keyfold.core.dtypes import (
     is_lossless,
     keeps_kind,
 )
-from keyfold.core.problem import Index, Problem, Ravel, Scatter, Take, own_index
+from keyfold.core.problem import Index, Problem, Ravel, Scatter, Take, indices_of, own_index
 from keyfold.core.reductions import REDUCTIONS
 from keyfold.ops.arguments import check_defined, is_literal, read_data
 
@@ -51,6 +51,8 @@ def without_gaps(lib: Library, problems: list[Scatter], src_gaps: Array, weight_
         src_gaps = solved(Take(src_gaps, dim, replace(gather, invalid="skip")))
     gaps = functools.reduce(lib.xp.logical_or, [each for each in (src_gaps, weight_gaps) if each is not None])
     if math.prod(gaps.shape) == gaps.shape[dim] == index.entries():
+        if any(each.invalid != "skip" for each in indices_of(problems[0])):  # a gap would hide a bad value
+            solved(Ravel(indices_of(problems[0])))
         keys = solved(Ravel((index, own_index(lib.reinterpret(gaps.reshape(-1), UINT8), 1))))
     else:  # each fiber drops its own
         problems = [statistics.with_terms(solved, each) for each in problems]

@@ -1,5 +1,6 @@
 """Statistics of dates and durations, from those of their counts of a unit. NaT is their NaN."""
 
+import datetime
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from keyfold.core.dispatch import execute
 from keyfold.core.dtypes import FLOAT64, INT64, DType
 from keyfold.core.problem import Scatter, Take
 from keyfold.core.reductions import REDUCTIONS
+from keyfold.ops.arguments import read_scalar
 
 NAT = -(1 << 63)
 _OF_DATES = ("count", "mean", "amin", "amax", "first", "last", "median", "quantile", "std")
@@ -42,12 +44,12 @@ def reduced(problem: Scatter, dtype: np.dtype, fill: Any) -> Any:
     """Of a problem on the `ticks` of times of the type `dtype`, whose own target means nothing."""
     problem, facts = statistics.with_terms(execute, problem), REDUCTIONS[problem.reduce]
 
-    def of(name: str, fill: int = 0, result: DType = INT64, **changes: Any) -> Any:
+    def of(name: str, fill: complex = 0, result: DType = INT64, **changes: Any) -> Any:
         return statistics.reduced(execute, problem, name, result, fill, **changes)
 
     if facts.counts:
-        return of("count")
-    dtype = np.dtype(dtype.str[1:].replace("M", "m" if facts.deviates else "M"))
+        return of("count", 0 if fill is None else read_scalar(fill, "fill", INT64))
+    dtype = np.dtype(("m" if facts.deviates else dtype.kind) + dtype.str[2:])
     fill, arg = _read_fill(fill, dtype, 0 if problem.reduce == "sum" else NAT), None
     if facts.ranks:  # floored, as a mean is; only the gap between the two terms passes through float64
         lower, higher = (of(name, fill).view(np.uint64) for name in ("lower", "higher"))
@@ -73,7 +75,12 @@ def reduced(problem: Scatter, dtype: np.dtype, fill: Any) -> Any:
 def _read_fill(fill: Any, dtype: np.dtype, default: int) -> int:
     if fill is None:
         return default
-    given = np.asarray(fill)
-    if given.ndim or given.dtype.kind != dtype.kind or not (np.isnat(given) or given.astype(dtype) == given):
+    given = fill.to_numpy() if hasattr(fill, "to_numpy") else fill  # of pandas
+    if isinstance(given, datetime.timedelta | datetime.date) and not getattr(given, "tzinfo", None):
+        given = np.timedelta64(given) if isinstance(given, datetime.timedelta) else np.datetime64(given)
+    given = np.asarray(given)
+    if is_time(given) and not given.ndim and np.isnat(given):
+        return NAT
+    if given.ndim or given.dtype.kind != dtype.kind or given.astype(dtype) != given:
         raise TypeError(f"fill = {fill!r} is not a value of {dtype}")
     return int(given.astype(dtype).view(np.int64))

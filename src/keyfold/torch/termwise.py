@@ -23,6 +23,7 @@ from keyfold.torch.steps import fit, reduce, take, total, widen
 
 # A block has as many terms as the source and the result have elements, or this many if that is more.
 BLOCK_TERMS = 1 << 19
+_SAFE = 2.0**60  # float32 neither overflows nor underflows on quotients and differences within this
 
 
 class Slopes(NamedTuple):
@@ -42,8 +43,9 @@ def pull(problem: Scatter, arg: Any, grad: Tensor, needs: Sequence[bool]) -> tup
         problem.gather or problem.omit_nan or problem.index.is_elementwise
     )
     is_final = not (torch.is_grad_enabled() or tensors.is_traced([problem.src, grad], gradients=False))
-    if REDUCTIONS[problem.reduce].deviates and is_plain and is_final:
-        return None, _pull_plain_deviations(problem, grad), None
+    is_quick = REDUCTIONS[problem.reduce].deviates and is_plain and is_final and grad.is_cpu
+    if is_quick and (found := _pull_plain_deviations(problem, grad)) is not None:
+        return None, found, None
 
     def join(parts: list[Any], axis: int) -> tuple[Any, ...]:
         _, src, weights = zip(*parts, strict=True)  # only a `Fresh` target is split
@@ -228,26 +230,37 @@ def _again(problem: Scatter, how: str) -> Tensor:
 
 
 def _deviations(problem: Scatter, rows: Tensor, live: Tensor) -> Slopes:
-    terms = rows if problem.weights is None and not problem.omit_nan else _terms(problem, rows, live, 0)
-    means = take(_again(problem, "mean"), problem.dim, problem.index)
-    return Slopes(live, terms - means, _deviations_divisor(problem, _count(live, problem.dim, problem.index)))
+    """In the widest type. A group with too few terms, or for the root with equal ones, gives no slope."""
+    dim, index, wide = problem.dim, problem.index, tensors.NATIVE[statistics.widest_float(rows)]
+    weights = None if problem.weights is None else problem.weights.to(wide)
+    problem, count = replace(problem, src=problem.src.to(wide), weights=weights), _count(live, dim, index)
+    divisor, has_slope = _deviations_divisor(problem, count)
+    live = live & take(has_slope, dim, index)
+    terms = _terms(problem, rows.to(wide), live, 0)
+    for _ in range(2):  # the second time for what the rounding of the mean left
+        terms = _times(terms - take(reduce(terms, dim, index) / count.clamp(min=1), dim, index), live)
+    return Slopes(live, terms, torch.where(has_slope, divisor, 1))
 
 
-def _deviations_divisor(problem: Scatter, count: Tensor) -> Tensor:
-    """A group with too few terms, and for the root one of equal terms, has no slope and gives none."""
+def _deviations_divisor(problem: Scatter, count: Tensor) -> tuple[Tensor, Tensor]:
     freedom = (count - int(problem.parameter or 0)).to(problem.src.dtype)
     takes_root = REDUCTIONS[problem.reduce].takes_root
     divisor = freedom * _again(problem, problem.reduce) if takes_root else freedom / 2
-    return torch.where((freedom > 0) & (divisor != 0), divisor, math.inf)
+    return divisor, (freedom > 0) & (divisor != 0)
 
 
-def _pull_plain_deviations(problem: Scatter, grad: Tensor) -> Tensor:
-    """With two arrays of the terms' size in place of five. It cannot be differentiated again."""
+def _pull_plain_deviations(problem: Scatter, grad: Tensor) -> Tensor | None:
+    """In the terms' own type and mostly in place, if all is well in range. It cannot be differentiated."""
     dtype, problem = problem.src.dtype, _in_term_type(problem)
-    deviations = take(_again(problem, "mean"), problem.dim, problem.index)
+    dim, index, means = problem.dim, problem.index, _again(problem, "mean")
+    divisor, has_slope = _deviations_divisor(problem, steps.count_terms(problem))
+    divisor = torch.where(has_slope, divisor, 1)
+    if steps.possibly(~((means.abs() < _SAFE) & (divisor < _SAFE) & (divisor > 1 / _SAFE))):
+        return None
+    deviations = take(means, dim, index)
     torch.sub(problem.src, deviations, out=deviations)
-    shares = widen(grad) / _deviations_divisor(problem, steps.count_terms(problem))
-    return linear.transposed(shares, problem.dim, problem.index, None, deviations, dtype)
+    deviations -= take(reduce(deviations, dim, index, "mean"), dim, index)
+    return linear.transposed(_times(widen(grad) / divisor, has_slope), dim, index, None, deviations, dtype)
 
 
 def _neighbours(problem: Scatter, rows: Tensor, live: Tensor) -> Slopes:

@@ -7,6 +7,7 @@ from keyfold.backends.cpu.codegen.memory import Access, Cover
 from keyfold.core.dtypes import UINT64, DType
 
 BLOCK = 512  # keys read at a time: 4 KB, which stays in the first cache beside a table
+LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1  # of a word
 DROPPED, BAD = -1, -2  # what stands for an entry that has no key
 SPARE_ROWS = 8  # a hot key is spread over this many rows, to hide the delay from a store to its reload
 

@@ -29,11 +29,10 @@ from keyfold.backends.cpu.codegen.primitives import (
 from keyfold.backends.cpu.codegen.records import WORD, offset_of
 from keyfold.backends.cpu.codegen.vector import Vector, call_llvm
 from keyfold.backends.cpu.kernels.index import LINE, slice_bounds
-from keyfold.backends.cpu.kernels.jobs import BLOCK, DROPPED, Job, Status
+from keyfold.backends.cpu.kernels.jobs import BLOCK, DROPPED, HIGHEST, LOWEST, Job, Status
 from keyfold.backends.cpu.kernels.tasks import new_block
 from keyfold.core.dtypes import INT64, UINT8
 
-LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1
 _EMPTY = 0  # in the hash table. The key that is 0 has a slot of its own, behind all others.
 _MOST_PROBES = 128  # which a table takes once it is about 60% full
 _PROBES_AHEAD = 32

@@ -12,8 +12,7 @@ from keyfold.backends.cpu.codegen.memory import Access, Span, converted, load, s
 from keyfold.backends.cpu.codegen.primitives import clamp, integer_reader, pick, prefetch, within, words_at
 from keyfold.backends.cpu.codegen.records import WORD, read_field
 from keyfold.backends.cpu.codegen.vector import Vector
-from keyfold.backends.cpu.kernels.jobs import Job
-from keyfold.backends.cpu.kernels.numbering import HIGHEST, LOWEST
+from keyfold.backends.cpu.kernels.jobs import HIGHEST, LOWEST, Job
 from keyfold.core import quantiles
 from keyfold.core.dtypes import FLOAT64, INT64
 

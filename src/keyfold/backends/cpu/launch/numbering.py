@@ -14,7 +14,7 @@ from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.codegen.records import words_of
 from keyfold.backends.cpu.kernels import numbering as kernels
-from keyfold.backends.cpu.kernels.jobs import Strided, Tables
+from keyfold.backends.cpu.kernels.jobs import LOWEST, Strided, Tables
 from keyfold.backends.cpu.kernels.numbering import Field, Numbering, Ordering, Places
 from keyfold.backends.cpu.launch.job import Run, Words, sliced
 from keyfold.backends.cpu.plan import slices_for, threads_for
@@ -48,7 +48,7 @@ class Column(NamedTuple):
         step = "unit" if layout.strides[0] == layout.dtype.itemsize else "any"
         magnitude = (1 << integer_like(self.dtype).digits) - 1 if self.dtype.inexact else 0
         return Ordering(
-            Access(layout.dtype, step, layout.swapped), magnitude, kernels.LOWEST * (self.dtype is UINT64)
+            Access(layout.dtype, step, layout.swapped), magnitude, LOWEST * (self.dtype is UINT64)
         )
 
 
@@ -56,7 +56,7 @@ def number(columns: Sequence[Column], missing: ndarray | None, device: Any) -> t
     """Each entry's group, or -1 where it is `missing`; and for each column, the bits of each group's key."""
     table = _Table(len(columns[0].bits), missing, device)
     if len(columns) == 1 and table.is_wide(columns[0]):
-        numbers, keys = table.number([columns[0]._replace(low=kernels.LOWEST)])
+        numbers, keys = table.number([columns[0]._replace(low=LOWEST)])
     else:
         numbers, keys = table.number([table.measured(column) for column in columns])
     return numbers, [key.bits for key in keys]
