@@ -1,5 +1,7 @@
 """Acts on a module when the program imports it. `keyfold run` loads this file before keyfold itself."""
 
+from __future__ import annotations  # that process may be an older Python
+
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec

@@ -91,10 +91,11 @@ def test_the_report():
     with kf.accelerate() as report:
         x.scatter_add_(0, INDEX, torch.ones(6))
         x[INDEX] = 1.0
+        torch.bincount(INDEX[:0])
     assert str(report).splitlines() == [
         "keyfold took 1 calls and handed back 1",
         "  took 1 x scatter_add_",
-        "  handed back 1 x _index_put_impl_: it does not accumulate",
+        "  handed back 1 x bincount: input that is not a 1-D tensor of integers, or is empty",
     ]
 
 
@@ -336,4 +337,4 @@ def test_pytorchs_own_samples(op_db, name, device, dtype):
         with kf.accelerate() as report:
             assert_close([outcome(op, sample) for sample in samples], expected, equal_nan=True)
         assert report.taken
-        assert [why for _, why in report.handed_back if not re.search("accumulate|empty|initial", why)] == []
+        assert [why for _, why in report.handed_back if not re.search("empty|initial", why)] == []

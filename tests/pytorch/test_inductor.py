@@ -92,6 +92,14 @@ def test_the_rewrite(name):
     assert report.taken == {way: 1}
 
 
+def test_an_update_in_place_reads_its_inputs_as_they_were():
+    target, index = torch.tensor([1.0, 0]), torch.tensor([0, 0, 1])
+    with kf.accelerate():
+        ops.WRITING_TWINS[torch.ops.aten.scatter_add.default](target, 0, index, target[0].expand(3))
+        ops.WRITING_TWINS[torch.ops.aten.index_put.default](index, [index], index, True)
+    assert (target.tolist(), index.tolist()) == ([3, 1], [0, 1, 1])
+
+
 def pulled(function, x, w, i, j):
     x, w = x.requires_grad_(), w.requires_grad_()
     out = function(x, w, i, j)

@@ -44,6 +44,9 @@ def graph(nodes, edges):
     x, weights = torch.randint(-2, 3, (nodes, 3)).float(), torch.randn(edges)
     x[0, 0], x[1, 1], x[:, 2] = math.nan, math.inf, -math.inf
     index, gather = torch.randint(nodes - 2, (edges,)), torch.randint(nodes, (edges,))
+    index[:2], gather[:2] = 0, torch.tensor([0, 2])
+    x[2, 0], weights[:2] = -math.inf, -1  # beside NaN
+    index[2:] = index[2:].clamp(min=1)
     return x, weights, index, gather, torch.where(weights > 1, -1, index)
 
 

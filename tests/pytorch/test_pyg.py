@@ -140,6 +140,32 @@ class ScalesByNumPy(Base):
         return np.float64(3) * x_j
 
 
+class HooksTheRows(Base):
+    def message(self, x_j, w):
+        out = x_j * w
+        if x_j.requires_grad:
+            x_j.register_hook(torch.zeros_like)
+        return out
+
+
+class Doubler:
+    def __mul__(self, other):
+        return other * 2 if isinstance(other, torch.Tensor) else other
+
+
+class MultipliesByAnObject(Base):
+    doubler = Doubler()
+
+    def message(self, x_j, w):
+        factor = self.doubler
+        return factor * x_j
+
+
+class WeighsTwice(Base):
+    def message(self, x_j, w):
+        return x_j * w * w
+
+
 class CallsAFunction(Base):
     def message(self, x_j, w):
         return Twice.apply(x_j) if w is not None else x_j
@@ -180,8 +206,9 @@ class Propagates(Weighted):
         return self.aggregate(Twice.apply(rows), edges[1], dim_size=NODES)
 
 
-DEFERRED = (Weighted, Factors, Heads, WritesToTheFactors, WritesAfterTheProduct)
+DEFERRED = (Weighted, Factors, Heads, WritesToTheFactors)
 BUILT = (WritesUnderAView, WritesThroughAView, WeighsEachColumn, UsesOperators, CallsAFunction, Checkpoints)
+BUILT += (WritesAfterTheProduct, HooksTheRows, MultipliesByAnObject)
 BUILT += (CallsAnOp, ScalesByNumPy, KeepsIt, LooksWithoutGradients, Updates, Aggregates, Propagates)
 
 
@@ -200,6 +227,42 @@ def test_each_reduction_with_repeated_edges_and_two_sets_of_nodes(how, flow):
     weighted, plain = Weighted(how, flow=flow), nn.SimpleConv(how, flow=flow)
     assert fuses(lambda: weighted(x, edges, weights), [x, weights])
     assert fuses(lambda: plain((x, x[1:] * 2), edges), [x])
+
+
+@pytest.mark.parametrize("how", ["min", "max"])
+def test_ties_at_zero_share_the_gradient_as_in_pytorch(how):
+    x, weights, edges = graph()
+    x, weights = (each.detach().abs().round().requires_grad_() for each in (x, weights))
+    sign, weighted, plain = 1 if how == "min" else -1, Weighted(how), nn.SimpleConv(how)
+    assert fuses(lambda: plain(x * sign, edges), [x])
+    assert fuses(lambda: weighted(x * sign, edges, weights), [x, weights])
+
+
+@pytest.mark.parametrize(("value", "weight"), [(1e-3, 300), (1e3, 1e-4)])
+def test_two_weights_may_have_a_product_out_of_range(value, weight):
+    x, weights = torch.full((NODES, WIDTH), value).half(), torch.full((EDGES,), weight).half()
+    layer, edges = WeighsTwice("mean"), graph()[2]
+    assert fuses(lambda: layer(x, edges, weights), [], rtol=0.03, atol=0)
+
+
+def test_attention_over_sorted_edges():
+    x, _, edges = graph()
+    layer = nn.AGNNConv(add_self_loops=False).double()
+    edges = EdgeIndex(edges, sparse_size=(NODES, NODES)).sort_by("col").values
+    assert fuses(lambda: layer(x, edges), [x])
+    with kf.accelerate() as report:
+        layer(x, edges)
+    assert report.taken["PyG's softmax"] == 1
+
+
+def test_the_report_says_why_messages_were_built():
+    x, weights, edges = graph()
+    with kf.accelerate() as report:
+        nn.GATConv(WIDTH, 2).double()(x, edges)
+        assert not report.handed_back
+        for kind in (KeepsIt, Aggregates, Propagates, WritesUnderAView):
+            kind()(x, edges, weights)
+    assert [name for name, _ in report.handed_back] == ["PyG's messages"] * 4
 
 
 def test_other_forms_of_features_and_edges():

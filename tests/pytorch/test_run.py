@@ -60,6 +60,26 @@ def test_exact_sums_in_a_script_and_its_children(tmp_path):
     assert done.returncode == 3
 
 
+def test_children_are_covered_whatever_becomes_of_the_environment(tmp_path):
+    program = """
+import multiprocessing, os, shlex, sys
+def look():
+    print(sys.modules["sitecustomize"]._RUN.endswith("exact"), os.environ["PYTHONPATH"].endswith("elsewhere"))
+if __name__ == "__main__":
+    del os.environ["KEYFOLD_RUN"]
+    os.environ["PYTHONPATH"] = "elsewhere"
+    worker = multiprocessing.get_context("spawn").Process(target=look)
+    worker.start()
+    worker.join()
+    command = [sys.executable, "-c", "import starts; starts.look()"]
+    os.system(shlex.join(command))
+    os.waitpid(os.posix_spawn(sys.executable, command, os.environ), 0)
+    os.execvpe(sys.executable, command, {"PYTHONPATH": "elsewhere"})
+"""
+    done = run(tmp_path, {"starts.py": program}, "--exact", "starts.py")
+    assert done.stdout == "True True\n" * 4, done.stderr
+
+
 def test_two_ranks_of_torchrun(tmp_path):
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     words = ["-m", "torch.distributed.run", *loopback, "--nproc-per-node=2", "rank.py"]

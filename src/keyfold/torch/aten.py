@@ -32,6 +32,10 @@ class Uncovered(Exception):
     """Says why a call is PyTorch's to handle."""
 
 
+class Unrelated(Exception):
+    """The call accumulates nothing, so it is PyTorch's and of no interest to the report."""
+
+
 def _check(target: Tensor, src: Tensor, *indices: Tensor, types: frozenset[torch.dtype] = _TYPES) -> None:
     if target.dtype not in types:
         raise Uncovered(f"data of type {target.dtype}")
@@ -141,7 +145,7 @@ def index_put(
     target: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False, unsafe: bool = False
 ) -> Tensor:
     if not accumulate:
-        raise Uncovered("it does not accumulate")
+        raise Unrelated
     items: list[Any] = []
     for index in indices:
         if index is None:
@@ -167,7 +171,7 @@ def index_put(
 
 def put(target: Tensor, index: Tensor, src: Tensor, accumulate: bool = False) -> Tensor:
     if not accumulate:
-        raise Uncovered("it does not accumulate")
+        raise Unrelated
     _check(target, src, index)
     if index.dtype is not torch.int64 or index.numel() != src.numel():
         raise Uncovered("an index that is not int64, or not as long as the source")
@@ -273,7 +277,7 @@ def coalesce(sparse: Tensor) -> Tensor:
     places, values = sparse._indices(), sparse._values()
     _check(values, values)
     if len(values) < 2:
-        raise Uncovered("it does not accumulate")
+        raise Unrelated
     keys = places.new_zeros(len(values))
     for digits, length in zip(places, sparse.shape, strict=False):
         keys = keys * length + digits
@@ -291,7 +295,7 @@ def coalesce(sparse: Tensor) -> Tensor:
 def add_sparse(dense: Tensor, sparse: Tensor, *, alpha: Any = 1, out: Tensor) -> Tensor:
     """As in `to_dense`, and in an optimizer's step on a sparse gradient."""
     if dense.is_sparse or out.is_sparse or not sparse.is_sparse or sparse.is_coalesced():
-        raise Uncovered("it adds no repeated entries to a dense tensor")
+        raise Unrelated
     places, values = sparse._indices(), sparse._values()
     _check(dense, values)
     _check_alpha(dense, alpha)

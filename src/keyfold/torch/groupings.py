@@ -30,7 +30,7 @@ _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 def grouped(index: Tensor, size: int, wraps: bool = False) -> kf.Groups:
     """The `Groups` of a plain 1-D index as it is now. With `wraps`, negative values count from the end."""
-    if not index.is_cpu:  # a comparison would have to wait for the device
+    if not (index.is_cpu and report.is_on):  # on a device a comparison would have to wait
         return _group(index, size, wraps)
     index, entries = index.contiguous(), index.shape[0]
     key = entries, size, wraps, index.dtype, *index[:: entries // _SAMPLES + 1].tolist()

@@ -208,7 +208,7 @@ def _cumsum(problem: Cumsum) -> Tensor:
 
 def _softmax(problem: Softmax) -> Tensor:
     src, dim, size, keys = problem.src, problem.dim, problem.index.size, _keys(problem.index)
-    peaks = _combined(src, dim, keys, size, "amax")
+    peaks = _reduced(src, dim, keys, size, "amax")
     is_alive = _read((peaks != -math.inf).long(), dim, keys) > 0
     shifted = torch.where(is_alive, src - _read(peaks, dim, keys), -math.inf)
     totals = _read(_combined(shifted.exp(), dim, keys, size), dim, keys)

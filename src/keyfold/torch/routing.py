@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_any
 from keyfold.arrays import tensors
 from keyfold.backends import Unavailable
 from keyfold.torch import report
-from keyfold.torch.aten import ROUTES, UNROUTED, Route, Uncovered
+from keyfold.torch.aten import ROUTES, UNROUTED, Route, Uncovered, Unrelated
 
 _DEVICES = ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",)
 _told: set[str] = set()
@@ -68,6 +68,8 @@ def _routed(route: Route, name: str, original: Callable[..., Any]) -> Callable[.
         torch._C._set_grad_enabled(False)  # autograd has recorded the operator already
         try:
             result = function(*arguments, **options)
+        except Unrelated:
+            reason = ""
         except Uncovered as refusal:
             reason = str(refusal)
         except Unavailable as absence:
@@ -81,7 +83,8 @@ def _routed(route: Route, name: str, original: Callable[..., Any]) -> Callable[.
             return result
         finally:
             torch._C._set_grad_enabled(gradients)
-        report.handed_back(name, reason)
+        if reason:
+            report.handed_back(name, reason)
         if error is not None:
             # PyTorch words the error of a bad call. If it finds none, the fault is keyfold's.
             original(_scratch(arguments[0]), *arguments[1:], **_spare_out(options))

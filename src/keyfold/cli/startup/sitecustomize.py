@@ -4,6 +4,8 @@ It imports neither keyfold nor PyTorch. A process may never need them, or may fi
 variables that they read, such as `OMP_NUM_THREADS`.
 """
 
+from __future__ import annotations  # a child may be an older Python
+
 import functools
 import importlib.util
 import inspect
@@ -15,6 +17,7 @@ from typing import Any
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _RUN = os.environ.get("KEYFOLD_RUN", "")  # the first process's id, then "exact" if it is
+_SPAWN = inspect.signature(lambda path, argv, env, **options: None)  # not every Python can tell it
 _hooks: list[Any] = []
 
 
@@ -34,29 +37,52 @@ def _say(message: str) -> None:
     print(f"keyfold run: {message}", file=sys.stderr)
 
 
-def _cover_children() -> None:
-    """A program may give its child an environment of its own, or change the one that it hands on."""
-    start = subprocess.Popen.__init__
-    signature = inspect.signature(start)
+def _with_folder(path: Any) -> str:
+    folders = os.fsdecode(path).split(os.pathsep) if path else []
+    return os.pathsep.join([_FOLDER, *(folder for folder in folders if folder != _FOLDER)])
+
+
+def _covered(environment: Any) -> Any:
+    if environment is None:  # the process's own
+        return None
+    names = {os.fsdecode(name): value for name, value in environment.items()}
+    return {"KEYFOLD_RUN": _RUN, **names, "PYTHONPATH": _with_folder(names.get("PYTHONPATH"))}
+
+
+def _keep_variables() -> None:
+    """Whatever the program does to `os.environ`, the environment that children inherit leads here."""
+    put, unset = os.putenv, os.unsetenv
+
+    def putenv(name: Any, value: Any, /) -> None:
+        put(name, _with_folder(value) if os.fsdecode(name) == "PYTHONPATH" else value)
+
+    def unsetenv(name: Any, /) -> None:
+        if os.fsdecode(name) == "PYTHONPATH":
+            put(name, _FOLDER)
+        elif os.fsdecode(name) != "KEYFOLD_RUN":
+            unset(name)
+
+    os.putenv, os.unsetenv = putenv, unsetenv
+
+
+def _cover(owner: Any, name: str, command: str) -> None:
+    """For a function that can start a program with an environment of its own."""
+    start = getattr(owner, name)
+    signature = inspect.signature(start) if owner is not os else _SPAWN
 
     @functools.wraps(start)
-    def __init__(*arguments: Any, **options: Any) -> None:
+    def covered(*arguments: Any, **options: Any) -> Any:
         call = signature.bind(*arguments, **options)
-        given = call.arguments.get("env")
-        names = {os.fsdecode(name): value for name, value in (os.environ if given is None else given).items()}
-        path = os.fsdecode(names.get("PYTHONPATH", ""))
-        if path.split(os.pathsep)[0] != _FOLDER or "KEYFOLD_RUN" not in names:
-            path = os.pathsep.join(filter(None, [_FOLDER, path]))
-            call.arguments["env"] = {"KEYFOLD_RUN": _RUN, **names, "PYTHONPATH": path}
-        if _shuts_out(call.arguments["args"]):
+        call.arguments["env"] = _covered(call.arguments.get("env"))
+        if _shuts_out(call.arguments[command]):
             _say("a Python that is started with -E, -I or -S runs without keyfold")
-        start(*call.args, **call.kwargs)
+        return start(*call.args, **call.kwargs)
 
-    subprocess.Popen.__init__ = __init__  # type: ignore[method-assign]
+    setattr(owner, name, covered)
 
 
 def _shuts_out(command: Any) -> bool:
-    if not (isinstance(command, list | tuple) and command):
+    if not (isinstance(command, (list, tuple)) and command):
         return False
     program, *words = map(os.fsdecode, command)
     for word in words if os.path.basename(program).startswith("python") else ():
@@ -76,7 +102,10 @@ def _run(spec: Any) -> Any:
 
 if _RUN:
     _imports = _run(PathFinder.find_spec("imports", [os.path.join(_FOLDER, os.pardir, os.pardir)]))
-    _cover_children()
+    _keep_variables()
+    _cover(subprocess.Popen, "__init__", "args")
+    for _name in {"execve", "posix_spawn", "posix_spawnp"} & set(dir(os)):
+        _cover(os, _name, "argv")
     # Whichever comes first. An import of PyTorch from within keyfold would find keyfold half made.
     for _name in ("torch", "keyfold"):
         if not _hooks or _hooks[-1] in sys.meta_path:  # unless a .pth file has imported it already

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 import keyfold as kf
+from keyfold.arrays import tensors
 from keyfold.arrays.layout import replace_axis
 from keyfold.backends import Unavailable
 from keyfold.torch import report, steps
@@ -36,8 +38,11 @@ def _writing_twin(op: Any) -> Any:
     name, _, schema = str(op._schema).removeprefix("aten::").partition("(")
     schema = schema.replace(" self,", " target,", 1).rpartition("->")[0]
 
-    def call(*arguments: Any, **options: Any) -> None:
-        op(*arguments, **options)
+    def call(target: Tensor, *arguments: Any, **options: Any) -> None:
+        def apart(each: Tensor) -> Tensor:  # Inductor drops the program's own copy, as if this wrote nothing
+            return each.clone() if tensors.shares_storage(each, target) else each
+
+        op(target, *tree_map_only(Tensor, apart, arguments), **options)
 
     return _define(name.replace(".", "_"), f"({schema}-> ()", call, lambda *_, **__: None)
 

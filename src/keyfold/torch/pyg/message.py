@@ -1,8 +1,9 @@
 """A layer's messages before they are built: gathered rows, perhaps times weights."""
 
 import operator
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,51 +29,82 @@ def is_plain(value: Any) -> bool:
     )
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Message:
     """`(weights * source.index_select(dim, gather)).view(shape)`.
 
-    It takes in a product with weights, and a view of each row. Any other use builds it, and from then on
-    it stands for that tensor. It is no tensor itself: `reading.py` tells which functions cannot notice.
+    It takes in a product with weights, and a view of each row. Any other use builds it by PyTorch's own
+    steps, with every message of the same gather, and from then on each stands for its tensor. It is no
+    tensor itself: `reading.py` tells which functions cannot notice.
     """
 
     _source: Tensor
     _gather: kf.Groups
     _dim: int
     shape: torch.Size
+    dtype: torch.dtype
     _copies: bool  # whether it has its own copy of each factor, since the layer may write to them meanwhile
     _weights: Tensor | None = None  # of the source's rank
-    _viewed: "Message | None" = None  # whose memory this would share
+    _parent: "Message | None" = None
+    _children: list[tuple[weakref.ref, Callable[[Tensor], Tensor]]] = field(default_factory=list)
     _built: Tensor | None = None
 
     @staticmethod
     def of(source: Tensor, gather: kf.Groups, dim: int, entries: int, copies: bool) -> "Message":
         shape = torch.Size(replace_axis(source.shape, dim, entries))
-        return Message(tensors.copy(source) if copies else source, gather, dim, shape, copies)
+        return Message(tensors.copy(source) if copies else source, gather, dim, shape, source.dtype, copies)
 
     def reduced(self, index: kf.Groups, reduce: str) -> Tensor:
-        source, weights = self._source, self._weights
+        source, weights, picks = self._source, self._weights, reduce not in ("sum", "mean")
         if torch.is_grad_enabled() and not self._copies:
             # PyTorch would save the messages. The program is free to write to what they were made of.
-            picks, learns = reduce not in ("sum", "mean"), weights is not None and weights.requires_grad
+            learns = weights is not None and weights.requires_grad
             source = source.clone() if learns or (picks and source.requires_grad) else source
             weights = weights.clone() if picks and weights is not None else weights
-        out = kf.aggregate(source, index, reduce, dim=self._dim, gather=self._gather, weights=weights)
+        out = self._aggregate(source, index, reduce, weights, self.dtype)
+        if picks and out.requires_grad:
+            out = out * self._shares(out, index)
         return out if self._keeps_rows() else out.view(index.size, *self.shape[1:])
+
+    def _aggregate(self, source: Tensor, index: kf.Groups, reduce: str, weights: Any, dtype: Any) -> Tensor:
+        return kf.aggregate(
+            source, index, reduce, dim=self._dim, gather=self._gather, weights=weights, dtype=dtype
+        )
+
+    def _shares(self, out: Tensor, index: kf.Groups) -> Tensor:
+        """The terms' part of the gradient. PyG reduces into zeros, which PyTorch counts as one more tie."""
+        is_zero, weights = (self._source == 0).float(), self._weights
+        ties = self._aggregate(
+            is_zero, index, "sum", None if weights is None else (weights != 0).float(), None
+        )
+        if weights is not None:
+            ties = ties + kf.aggregate((weights == 0).float(), index, dim=self._dim)
+        ties = ties.clamp(min=1).to(torch.promote_types(out.dtype, torch.float32))
+        return torch.where(out == 0, ties / (ties + 1), 1).to(out.dtype)
 
     def is_pending(self, dim: int | None = None) -> bool:
         """Whether it is still unbuilt, with its entries along `dim`."""
-        is_along = dim is None or dim in (self._dim, self._dim - self.ndim)
-        return is_along and self._built is None and (self._viewed is None or self._viewed.is_pending())
+        return self._built is None and (dim is None or dim in (self._dim, self._dim - self.ndim))
 
     def build(self) -> Tensor:
-        if self._built is None:
-            if self._viewed is not None:
-                self._built = self._viewed.build().view(self.shape)
-            else:
-                rows = kf.take(self._source, self._gather, dim=self._dim)
-                self._built = rows if self._weights is None else rows * self._weights
+        if self._built is None and self._parent is not None:
+            self._parent.build()
+        elif self._built is None:
+            self._become(kf.take(self._source, self._gather, dim=self._dim))
+        assert self._built is not None
         return self._built
+
+    def _become(self, built: Tensor) -> None:
+        """Its children follow now, before the layer can write to it."""
+        self._built = built
+        for reference, step in self._children:
+            if (child := reference()) is not None:
+                child._become(step(built))
+
+    def _derive(self, step: Callable[[Tensor], Tensor], **changes: Any) -> "Message":
+        child = replace(self, _parent=self, _children=[], **changes)
+        self._children.append((weakref.ref(child), step))
+        return child
 
     def _keeps_rows(self) -> bool:
         return self._dim > 0 or self.shape[1:] == self._source.shape[1:]
@@ -83,19 +115,19 @@ class Message:
         if not (self.is_pending() and self._keeps_rows()):
             return None
         if type(factor) in (int, float) and self._weights is None:
-            return replace(self, _source=self._source * factor, _viewed=None)
+            return self._derive(lambda rows: rows * factor, _source=self._source * factor)
         if not (is_plain(factor) and factor.device == self.device and factor.ndim <= self.ndim):
             return None
         shape = (1,) * (self.ndim - factor.ndim) + factor.shape
         fits = all(have in (1, need) for have, need in zip(shape, self.shape, strict=True))
         if not (fits and factor.ndim and shape[self._dim] == self.shape[self._dim] and shape[-1] == 1):
             return None
+        factor = factor.clone() if self._copies else factor
         weights = factor if factor.ndim == self.ndim else factor.view(shape)
-        if self._weights is not None:
-            weights = self._weights * weights
-        elif self._copies:
-            weights = weights.clone()
-        return replace(self, _weights=weights, _viewed=None)
+        if self._weights is not None:  # their product may leave a range that the message keeps to
+            weights = self._weights.double() * weights
+        dtype = torch.promote_types(self.dtype, factor.dtype)
+        return self._derive(lambda rows: rows * factor, _weights=weights, dtype=dtype)
 
     def _view(self, name: str, *arguments: Any, **options: Any) -> Any:
         shape = arguments[0] if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments
@@ -105,7 +137,7 @@ class Message:
                 source = self._source
                 if self._weights is None:
                     source = source.reshape(source.shape[0], *shape[1:])
-                return replace(self, _source=source, shape=shape, _viewed=self)
+                return self._derive(lambda rows: rows.view(shape), _source=source, shape=shape)
         return getattr(self.build(), name)(*arguments, **options)
 
     def __getattr__(self, name: str) -> Any:
@@ -124,11 +156,6 @@ class Message:
 
     def __rmul__(self, other: Any) -> Any:
         return _product(other, self)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        own = self._source.dtype
-        return own if self._weights is None else torch.promote_types(own, self._weights.dtype)
 
     @property
     def device(self) -> torch.device:

@@ -43,11 +43,10 @@ _LAYER_HOOKS = tuple(
     f"_{step}_forward{when}_hooks" for step in ("message", "aggregate") for when in ("_pre", "")
 )
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_LEFT_TO_PYG = (
-    IndexError,
-    Unavailable,
-)  # for it to word the one, and the routed operators to report the other
-_COLLECTORS = frozenset(("_index_select", "_lift", "_collect", "collect"))
+# PyG words the error of a bad index, and the routed operators report a GPU without Triton.
+_LEFT_TO_PYG = (IndexError, Unavailable)
+_MESSAGES = "PyG's messages"
+_COLLECTORS = frozenset(("_index_select", "_lift", "_collect", "collect", "edge_collect"))
 
 
 def apply(undo: ExitStack) -> None:
@@ -55,7 +54,7 @@ def apply(undo: ExitStack) -> None:
     nn = sys.modules["torch_geometric.nn"]
     found = {"nn": nn, "utils": pyg.utils}
     if any(_parameters(found, path) != names for path, names in _SIGNATURES.items()):
-        report.handed_back("PyG's messages", f"keyfold does not know the insides of PyG {pyg.__version__}")
+        report.handed_back(_MESSAGES, f"keyfold does not know the insides of PyG {pyg.__version__}")
         return
     layer, kinds = nn.MessagePassing, {getattr(nn.aggr, name): how for name, how in _REDUCTIONS.items()}
     undo.callback(setattr, layer, "_index_select_safe", layer._index_select_safe)
@@ -100,6 +99,7 @@ def _fits(src: Any, index: Any, dim: int) -> bool:
         and index.ndim == 1
         and index.dtype in (torch.int64, torch.int32)
         and index.device == src.device
+        and (index.is_cpu or index.is_cuda)
         and -src.ndim <= dim < src.ndim
         and 0 not in src.shape
     )
@@ -137,28 +137,33 @@ def _gathering(base: Any, kinds: dict[type, str]) -> Callable[..., Any]:
         if gather is None:
             return original(layer, src, index)
         dim %= src.ndim
-        if dim < src.ndim - 1 and _is_propagating(sys._getframe(1), base) and is_unobserved(layer):
-            text = _read(type(layer).message, type(layer).update)
-            if text.defers:
+        caller = _caller(sys._getframe(1), base)
+        if dim < src.ndim - 1 and caller != "edge_updater":
+            if caller != "propagate":
+                report.handed_back(_MESSAGES, "they are gathered by code that keyfold does not know")
+            elif not is_unobserved(layer):
+                report.handed_back(_MESSAGES, "the layer has hooks, an explainer or another aggregation")
+            elif (text := _read(type(layer).message, type(layer).update)).defers:
                 return Message.of(src, gather, dim, index.shape[0], text.may_write)
+            else:
+                report.handed_back(_MESSAGES, f"{type(layer).__name__} may do more than weigh them")
         report.took("PyG's gather")
         return kf.take(src, gather, dim=dim)
 
     return _index_select_safe
 
 
-def _is_propagating(frame: FrameType | None, base: Any) -> bool:
-    """Whether the rows are for PyG's own `propagate`, as written or as generated for a class of layers."""
-    while frame and frame.f_code.co_name in _COLLECTORS:
-        if not _is_pygs(frame, base):
-            return False
+def _caller(frame: FrameType | None, base: Any) -> str | None:
+    """The function of PyG's that the rows are for, as written or as generated for a class of layers."""
+    while frame:
+        name, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
+        is_generated = module.endswith(("_propagate", "_edge_updater")) and "CollectArgs" in frame.f_globals
+        if not (is_generated or module == base.__module__):
+            break
+        if name not in _COLLECTORS:
+            return name
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "propagate" and _is_pygs(frame, base)
-
-
-def _is_pygs(frame: FrameType, base: Any) -> bool:
-    names = frame.f_globals
-    return names.get("__name__") == base.__module__ or "CollectArgs" in names
+    return None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -182,24 +187,40 @@ def _reducing(original: Callable[..., Any], how: str) -> Callable[..., Any]:
             if x.is_pending(dim) and _fits(x, index, dim) and (groups := _groups(index, dim_size)):
                 report.took("PyG's messages, fused")
                 return x.reduced(groups, how)
+            report.handed_back(_MESSAGES, "the layer has built them")
             x = x.build()
         return original(self, x, index=index, ptr=ptr, dim_size=dim_size, dim=dim, **rest)
 
     return __call__
 
 
+def _is_autocast(src: Tensor) -> bool:
+    """Whether PyG's softmax would give float32 for half precision."""
+    return src.is_cuda and src.itemsize < 4 and torch.is_autocast_enabled("cuda")
+
+
+def _softmax_keys(src: Tensor, index: Any, ptr: Any, size: Any, dim: int) -> tuple[Any, int] | None:
+    """With the number of groups. As in PyG, offsets overrule an index."""
+    if ptr is not None:
+        if not (_fits(src, ptr, dim) and ptr.is_cpu and len(ptr)):  # a device would have to be waited for
+            return None
+        covers = ptr[0] == 0 and ptr[-1] == src.shape[dim] and (ptr.diff() >= 0).all()
+        return (kf.segments(ptr), len(ptr) - 1) if covers else None
+    if not (_fits(src, index, dim) and len(index) == src.shape[dim]):
+        return None
+    size = max(int(index.max()) + 1, 0) if size is None else size
+    return (index, size) if type(size) is int else None
+
+
 def _normalizing(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def softmax(src: Any, index: Any = None, ptr: Any = None, num_nodes: Any = None, dim: int = 0) -> Any:
-        may_take = _is_eager() and report.is_on and ptr is None and is_plain(src) and _fits(src, index, dim)
-        if may_take and src.is_cuda and src.itemsize < 4:
-            may_take = not torch.is_autocast_enabled("cuda")  # where PyG's result would be float32
-        if may_take and len(index) == src.shape[dim] and (num_nodes is None or type(num_nodes) is int):
-            size = max(int(index.max()) + 1, 0) if num_nodes is None else num_nodes
+        if _is_eager() and report.is_on and is_plain(src) and not _is_autocast(src):
             with suppress(*_LEFT_TO_PYG):
-                out = kf.softmax(src, index, size=size, dim=dim, invalid="assert")
-                report.took("PyG's softmax")
-                return out
+                if found := _softmax_keys(src, index, ptr, num_nodes, dim):
+                    out = kf.softmax(src, found[0], size=found[1], dim=dim, invalid="assert")
+                    report.took("PyG's softmax")
+                    return out
         return original(src, index, ptr, num_nodes, dim)
 
     softmax.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]

@@ -75,10 +75,13 @@ class _Flow:
     def __init__(self, function: FunctionType, nodes: list[ast.AST]) -> None:
         self._function, self._names = function, gathered_names(function)
         self._called = {node.func for node in nodes if isinstance(node, ast.Call)}
+        self._foreign: set[str] = set()
         known = -1
-        while known != len(self._names):
-            known = len(self._names)
+        while known != len(self._names) + len(self._foreign):
+            known = len(self._names) + len(self._foreign)
             for node in nodes:
+                if isinstance(node, ast.Assign) and self._is_foreign(node.value):
+                    self._foreign |= {each.id for each in node.targets if isinstance(each, ast.Name)}
                 if isinstance(node, ast.Assign | ast.AugAssign) and self.holds(node.value):
                     self._names |= {each.id for each in _targets(node) if isinstance(each, ast.Name)}
 
@@ -99,6 +102,10 @@ class _Flow:
     def leaks(self, node: ast.AST) -> bool:
         """Whether the node passes such a message to anything that could tell it from a tensor."""
         match node:
+            case ast.BinOp(left=first, right=second) | ast.Compare(left=first, comparators=[second]) if (
+                self.holds(second) and self._is_foreign(first)
+            ):
+                return True
             case ast.Call(func=callee, args=arguments) if self._honours_overrides(callee):
                 self._called.update(each for each in arguments if isinstance(each, ast.List | ast.Tuple))
                 return False
@@ -117,6 +124,14 @@ class _Flow:
             case ast.BinOp() | ast.UnaryOp(op=ast.USub() | ast.UAdd()) | ast.Return():
                 return False
         return any(map(self.holds, ast.iter_child_nodes(node)))
+
+    def _is_foreign(self, node: ast.expr) -> bool:
+        """Whether it names an object of the layer or the module, whose operators may be anyone's."""
+        if isinstance(node, ast.Subscript):
+            return self._is_foreign(node.value)
+        if isinstance(node, ast.Name):
+            return node.id in self._foreign or node.id not in self._function.__code__.co_varnames
+        return isinstance(node, ast.Attribute)
 
     def _honours_overrides(self, callee: ast.expr) -> bool:
         return id(self._global(callee)) in _overridable() or ast.unparse(callee) in _WRAPPED_OPS
