@@ -114,14 +114,14 @@ class Variant(NamedTuple):
     keys: Access | None = None  # of the index, for a kernel that reads it itself
 
     @property
-    def spreads(self) -> bool:
+    def has_spares(self) -> bool:
         """Whether a hot key may get spare rows."""
         return not (self.wide or self.hashes or self.direct)
 
     @property
     def holds_runs(self) -> bool:
         """Whether a slot takes so long to store and load again that a run of one key should keep it."""
-        return self.spreads and self.term.inexact
+        return self.has_spares and self.term.inexact
 
     @property
     def index_bytes(self) -> int:

@@ -15,6 +15,7 @@ from numba.extending import models, register_model
 
 from keyfold.backends.cpu.codegen.convert import convert
 from keyfold.backends.cpu.codegen.jit import primitive
+from keyfold.backends.cpu.codegen.machine import LINE
 from keyfold.backends.cpu.codegen.memory import Access, Number, Span, converted, load, store
 from keyfold.backends.cpu.codegen.primitives import prefetch
 from keyfold.backends.cpu.codegen.records import WORD, read_field
@@ -342,7 +343,7 @@ def prefetch_slot(emit: Emitter, table: Vector, slot: Vector) -> None:
     if isinstance(emit.reducer, ProvenSum):
         del places[1 if emit.variant.paired else emit.reducer.busy : emit.values]
     for access, span in places:
-        for offset in range(0, span.lanes * access.dtype.itemsize, 64):
+        for offset in range(0, span.lanes * access.dtype.itemsize, LINE):
             prefetch(
                 emit.builder, (), emit.builder.add(emit.builder.add(span.address, span.offset), WORD(offset))
             )
@@ -354,10 +355,10 @@ def clear(emit: Emitter, table: Vector, slots: Vector) -> None:
     for (access, span), number in zip(
         emit.slots(table, slots.alike(0), planar=True), [*emit.reducer.identity, 0], strict=False
     ):
-        lanes = 64 // access.dtype.itemsize
+        lanes = LINE // access.dtype.itemsize
         line = Vector.constant(emit.builder, number, access.dtype, lanes)
         stop = (slots * access.dtype.itemsize).value
-        with cgutils.for_range_slice(emit.builder, WORD(0), stop, WORD(64)) as (offset, _):
+        with cgutils.for_range_slice(emit.builder, WORD(0), stop, WORD(LINE)) as (offset, _):
             store(emit.builder, access, Span(span.address, offset, lanes), [line])
 
 

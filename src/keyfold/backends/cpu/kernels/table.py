@@ -45,7 +45,7 @@ def follow_hot_key(job: Job, cursor: Cursor, first: int, middle: int, last: int)
 def close_table(job: Job, cursor: Cursor, highest: int) -> None:
     if highest > job.status.highest:
         note_highest(job.status, highest)
-    if job.variant.spreads:
+    if job.variant.has_spares:
         follow_hot_key(job, cursor, NO_KEY, NO_KEY, NO_KEY)
     if job.split.slices == 1 and not job.variant.direct:
         cursor.first, cursor.copies = 0, 1

@@ -58,7 +58,7 @@ def reduce_rows(job: Job, task: int, worker: int) -> int:
             call(job.gather.kernel, job.gather, cursor, gathered)
         is_whole = cursor.rows == BLOCK
         if variant.filters:
-            if variant.spreads and is_whole:
+            if variant.has_spares and is_whole:
                 voters = call(job.key_at, job, cursor, 0), call(job.key_at, job, cursor, BLOCK // 2)
                 follow_hot_key(job, cursor, *voters, call(job.key_at, job, cursor, BLOCK - 1))
             cursor.rows = call(job.pick, job, cursor)
@@ -67,7 +67,7 @@ def reduce_rows(job: Job, task: int, worker: int) -> int:
             if seen == BAD:
                 return 0
             highest = max(highest, seen)
-            if variant.spreads and is_whole:
+            if variant.has_spares and is_whole:
                 follow_hot_key(job, cursor, slots[0], slots[BLOCK // 2], slots[BLOCK - 1])
         count = cursor.rows
         call(job.stage, job, cursor)

@@ -38,14 +38,14 @@ def reduce_scalars(job: Job, task: int, worker: int) -> int:
     corner = index.address + cursor.batch * index.batch
     # Values below this are keys as they stand. It rises with the highest key, which so costs nothing to find.
     limit = job.status.highest + 1
-    mode = (REPLICATED if job.split.replicates else HOT) if variant.spreads else PLAIN
+    mode = (REPLICATED if job.split.replicates else HOT) if variant.has_spares else PLAIN
     for first in range(start, stop, 1 if variant.elementwise else BLOCK):
         if variant.elementwise:
             entry, left, right = first, cursor.column, cursor.column + cursor.columns
         else:
             entry, left, right = 0, first, min(first + BLOCK, stop)
         line = corner + entry * index.entry
-        if variant.spreads and not job.split.replicates and right - left == BLOCK:
+        if variant.has_spares and not job.split.replicates and right - left == BLOCK:
             voters = _key(job, line, left), _key(job, line, left + BLOCK // 2), _key(job, line, right - 1)
             follow_hot_key(job, cursor, *voters)
         cursor.first, column = entry, left
@@ -64,7 +64,7 @@ def reduce_scalars(job: Job, task: int, worker: int) -> int:
                 column += 1
         if job.status.bad:
             return 0
-    if variant.spreads and job.split.replicates:
+    if variant.has_spares and job.split.replicates:
         _merge_replicas(job, cursor.table)
     close_table(job, cursor, limit - 1)
     return 0
@@ -86,9 +86,9 @@ def add_groups(job: Job, cursor: Cursor, line: int, column: int, right: int, lim
     It is a kernel of its own so that its loop has the registers to itself.
     """
     # Once for each mode, so that the usual loop is compiled without the others' tests.
-    if job.variant.spreads and job.split.replicates:
+    if job.variant.has_spares and job.split.replicates:
         return _add_groups(job, cursor, line, column, right, limit, REPLICATED)
-    if job.variant.spreads and cursor.hot != NO_KEY:
+    if job.variant.has_spares and cursor.hot != NO_KEY:
         return _add_groups(job, cursor, line, column, right, limit, HOT)
     if job.variant.holds_runs and _seems_sorted(job, line, column, right):
         return _add_runs(job, cursor, line, column, right, limit)
