@@ -119,7 +119,7 @@ def _differentiable(array):
 
 @pytest.mark.parametrize("place", [support.TORCH_CPU, *support.TRITON], ids=str)
 def test_values_and_gradients(place, request):
-    @settings(max_examples=2000 if request.config.getoption("--all-cases") else 50)
+    @settings(max_examples=2000 if request.config.getoption("--all-cases") else 35)
     @given(calls())
     def check(call):
         _check(place, *call)

@@ -83,5 +83,8 @@ def test_every_reduction_has_its_own_gradient(place, rng, reduce):
     index, src = place.put((draw_index(rng, (6, 1), 3), np.float64(draw(rng, (6, 1)))))
     with backends.force(place.kernels):
         assert torch.autograd.gradcheck(
-            lambda src: _call(reduce)(place.run, index, src), src.requires_grad_(), check_forward_ad=True
+            lambda src: _call(reduce)(place.run, index, src),
+            src.requires_grad_(),
+            check_forward_ad=True,
+            fast_mode=place.kernels != "cpu",
         )

@@ -56,6 +56,7 @@ def test_opcheck(name):
     with Recorder() as recorder:
         for call in named("groups", "arg", "index_reduce_-amax-True", "log_softmax", "bincount-joint"):
             with_gradients(call.function, call.inputs())
+        kf.cumsum(torch.ones(3).double(), torch.tensor([0, 1, 0]))
     if name == "scatter_backward":  # only a compiler calls it
         op, args = recorder.calls["scatter"]
         args = (torch.ones(5, 2).double(), None, [False, True, True], *args[1:-5], "amax", *args[-4:])
