@@ -159,8 +159,7 @@ def _scatter(lib: Library, backend: Backend, problem: Scatter) -> Any:
             return lib.step(compose, _unforced, problem)
         if _may_share_a_pass(backend, problem):  # which keeps the moments of a key in one place
             return _in_one_pass(lib, backend, [problem])[0]
-    target = problem.target
-    result = target.dtype if type(target) is Fresh else lib.dtype_of(target)
+    target, result = problem.target, statistics.result_of(problem)
     is_exact = REDUCTIONS[problem.reduce].is_linear and _wants_exact(problem.index, result)
     if problem.in_place and overlaps_itself(lib.layout(target)):
         raise ValueError("the target overlaps itself, as an expanded array does; copy it first")

@@ -19,8 +19,8 @@ _BLANK_RATIO = 1024  # outputs a term, from which most pages are never written
 
 def new_output(lib: Library, like: Array, target: Fresh, terms: int) -> tuple[Array, bool]:
     """A new output, and whether it is zeroed: NumPy's zeros take no memory until a page is written."""
-    is_blank = lib.device_type(like) == "numpy" and lib.bits(_constant(target.fill), target.dtype) == (0, 0)
-    if is_blank and math.prod(target.shape) > _BLANK_RATIO * (terms + 1):
+    is_sparse = lib.device_type(like) == "numpy" and math.prod(target.shape) > _BLANK_RATIO * (terms + 1)
+    if is_sparse and lib.bits(_constant(target.fill), target.dtype) == (0, 0):
         return lib.step(ndarrays.zeros, target.shape, target.dtype), True
     return lib.empty(like, target.shape, target.dtype), False
 

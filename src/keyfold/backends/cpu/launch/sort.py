@@ -41,9 +41,13 @@ def known_runs(call: Run, plan: Plan, buffers: Buffers) -> Found | None:
     order, rows = spec.groups.order, 0
     if order and spec.gather_is_groups:
         rows = lib.address(lib.step(_sorted_rows, buffers.groups, buffers.gather_groups, buffers.gather))
-    count = least(spec.groups.count, spec.size)  # a custom op may be given any size
-    runs = Runs(lib.address(buffers.offsets), count, 0, lib.address(buffers.order) if order else 0)
-    return Found(runs, order, spec.groups.count == spec.size, rows)
+    return Found(runs_of_groups(spec, buffers), order, spec.groups.count == spec.size, rows)
+
+
+def runs_of_groups(spec: Spec, buffers: Buffers) -> Runs:
+    assert spec.groups
+    address, count = buffers.lib.address, least(spec.groups.count, spec.size)  # a custom op may get any size
+    return Runs(address(buffers.offsets), count, 0, address(buffers.order) if spec.groups.order else 0)
 
 
 def _keeps_all(call: Run, spec: Spec, buffers: Buffers) -> bool:

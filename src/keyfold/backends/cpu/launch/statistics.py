@@ -7,11 +7,12 @@ from keyfold.arrays import Array
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import cumsum as running
 from keyfold.backends.cpu.kernels import selection, summary
-from keyfold.backends.cpu.kernels.jobs import Runs, Split, Tables, Variant
+from keyfold.backends.cpu.kernels.jobs import Split, Tables, Variant
 from keyfold.backends.cpu.launch.index import check, readers_of, reading, rules
 from keyfold.backends.cpu.launch.job import Run, sliced, strided
 from keyfold.backends.cpu.launch.numbering import SEED
 from keyfold.backends.cpu.launch.output import Output, addresses_of, tables_of, terms_variant
+from keyfold.backends.cpu.launch.sort import runs_of_groups
 from keyfold.backends.cpu.plan import Plan
 from keyfold.core.spec import Buffers
 from keyfold.prepared.symbols import ceil_div, greatest, least
@@ -75,9 +76,7 @@ def select(call: Run, plan: Plan, buffers: Buffers) -> None:
         src=strided(spec.src, at.src),
         split=split,
         tables=Tables(call.scratch(threads * room), room, longest),
-        runs=Runs(
-            lib.address(buffers.offsets), spec.groups.count, 0, lib.address(buffers.order) if order else 0
-        ),
+        runs=runs_of_groups(spec, buffers),
         q=call.constants(struct.unpack("q", struct.pack("d", spec.q))),
         seed=SEED,
     )
