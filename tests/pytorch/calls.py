@@ -141,5 +141,5 @@ def some(cases, *usual):
 def with_gradients(function, inputs):
     """The result, and its gradients for a fixed incoming one."""
     out = function(*inputs)
-    incoming = torch.linspace(-1, 2, out.numel(), dtype=out.dtype).view(out.shape)
+    incoming = torch.linspace(-1, 2, out.numel(), dtype=out.dtype, device=out.device).view(out.shape)
     return out, torch.autograd.grad(out, inputs, incoming)
