@@ -1,5 +1,6 @@
 """For tests of compiled Triton kernels, which need a GPU or `ptx.device`."""
 
+import ctypes
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ import keyfold as kf
 import reference
 from keyfold import backends
 from keyfold.backends.triton.chip import force_chip
+from keyfold.backends.triton.nvidia import driver
 from keyfold.backends.triton.runtime.device import chip_for
 from support import INTERPRETER, TRITON
 
@@ -39,6 +41,17 @@ def on(strategy=None, **facts):
     chip = replace(chip_for(torch.empty(0, device=HERE.device).device), **facts)
     with backends.force("triton", strategy), force_chip(chip):
         yield
+
+
+def watch(monkeypatch, name, count, note):
+    """Gives `note` the `count` arguments of each call of a function of CUDA's driver, even a prepared one."""
+    find, kind = driver._function, ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * count)
+    spy = kind(lambda *words: (note(*words), kind(find(name))(*words))[1])
+    monkeypatch.setattr(
+        driver,
+        "_function",
+        lambda each: ctypes.cast(spy, ctypes.c_void_p).value if each == name else find(each),
+    )
 
 
 def steps_of(function, *args, **options):

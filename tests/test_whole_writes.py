@@ -115,7 +115,7 @@ def test_triton_compiles_and_allocates_before_it_writes(place, invalid, fibers, 
     def before_any_write(function):
         return lambda *args, **options: (calls.append(bool(target.any())), function(*args, **options))[1]
 
-    for owner, name in ((launcher, "_compiled"), (launcher, "_interpreted"), (torch, "empty")):
+    for owner, name in ((launcher, "loaded"), (launcher, "_interpreted"), (torch, "empty")):
         monkeypatch.setattr(owner, name, before_any_write(getattr(owner, name)))
     with backends.force(place.kernels, "sort"):
         kf.index_add_(target, 0, INDEX, src, invalid=invalid)

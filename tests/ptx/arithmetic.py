@@ -31,6 +31,7 @@ from ptx.steps import (
     LG2,
     MAX,
     MIN,
+    MOV,
     MULHI,
     NEAREST,
     OR,
@@ -72,6 +73,8 @@ def less(a, b, kind):
 
 @jit
 def combine(op, a, b, kind):
+    if op == MOV:
+        return a or b
     if op in (MIN, MAX):
         return a if less(a, b, kind) == (op == MIN) else b
     return a + b if op == ADD else a & b if op == AND else a | b if op == OR else a ^ b

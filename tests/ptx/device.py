@@ -1,6 +1,6 @@
 """Stands in for an H100: calls on CPU tensors are planned for one, compiled for sm_90, and executed here.
 
-It takes the place of Triton's driver, so all of keyfold's launcher runs as it would on a device.
+It replaces Triton's driver, and `ptx.cuda` replaces CUDA's, so keyfold's launcher runs as on a device.
 """
 
 import os
@@ -21,11 +21,9 @@ from keyfold.arrays import tensors
 from keyfold.backends.triton.chip import H100
 from keyfold.backends.triton.runtime import device as detection
 from keyfold.backends.triton.runtime import launcher
-from keyfold.backends.triton.runtime.recipe import Buffer, Slot
 from keyfold.core import settings
-from ptx import placement
+from ptx import cuda, placement
 from ptx.executor import execute
-from ptx.memory import Array
 from ptx.program import Program
 from ptx.steps import DEADLOCK, KINDS, RACE, SAME_WRITE, TRAPPED
 
@@ -45,16 +43,16 @@ class Trap(RuntimeError):
 class Device(threading.local):
     """A driver for Triton. `arrays` and `table_bytes` describe the next launch of this thread."""
 
-    launches, variants, traps = Counter(), set(), []  # of all threads
+    launches, variants, traps, kernels = Counter(), set(), [], {}  # of all threads
 
     def __init__(self):
-        self.arrays, self.table_bytes = [], 0
+        self.arrays, self.table_bytes, self.texts = [], 0, {}
         self.reseed(SEED)
         self.get_current_target = lambda: GPUTarget("cuda", 90, 32)
         self.get_current_device = self.get_current_stream = lambda device=None: 0
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": _MOST_SHARED},
-            load_binary=lambda name, code, shared, device: (1, SimpleNamespace(shared=shared), 0, 0, 1024),
+            load_binary=self._load,
             unload_module=lambda module: None,
         )
 
@@ -65,20 +63,36 @@ class Device(threading.local):
         """For planting faults."""
         return text
 
+    def note(self, compiled):
+        """`_load` is given only the machine code."""
+        assert not compiled.metadata.global_scratch_size and not compiled.metadata.profile_scratch_size
+        self.texts[compiled.kernel] = compiled.asm["ptx"]
+        self.variants.add(compiled.hash)
+        return compiled
+
+    def _load(self, name, code, shared, device):
+        kernel = SimpleNamespace(
+            name=name, text=self.edit(self.texts.get(code, "")), shared=shared, program=None
+        )
+        self.kernels[id(kernel)] = kernel
+        return 1, id(kernel), 0, 0, 1024
+
+    def launch(self, kernel, blocks, threads, shared, parameters):
+        program = kernel.program = kernel.program or Program(kernel.text, fenced="shared.py")
+        assert threads == program.threads
+        assert shared <= max(kernel.shared, 48 * 1024), "more shared memory than it was loaded for"
+        self.launches[program.name] += 1
+        seed, fence = self.rng.integers(1 << 62), shared - self.table_bytes
+        self._judge(program.name, execute(program, blocks, parameters, shared, self.arrays, seed, fence))
+
     def launcher_cls(self, source, metadata):
+        """For kernels that a test launches through Triton."""
         text = Path(get_cache_manager(metadata.hash).get_file(f"{metadata.name}.ptx")).read_text()
-        program, signature = Program(self.edit(text), fenced="shared.py"), tuple(source.signature.values())
-        assert not metadata.global_scratch_size and not metadata.profile_scratch_size
-        self.variants.add(metadata.hash)
 
         def start(x, y, z, stream, function, packed, launch_metadata, enter, leave, *args):
-            warps, _, shared = packed[:3]
-            assert (y, z, 32 * warps) == (1, 1, program.threads)
-            assert shared <= max(function.shared, 48 * 1024), "more shared memory than it was loaded for"
-            self.launches[program.name] += 1
-            parameters = [*_flatten(signature, args), 0, 0]  # Triton adds two scratch pointers
-            seed, fence = self.rng.integers(1 << 62), shared - self.table_bytes
-            self._judge(program.name, execute(program, x, parameters, shared, self.arrays, seed, fence))
+            self.kernels[function].text = self.edit(text)
+            parameters = [*_flatten(tuple(source.signature.values()), args), 0, 0]  # two scratch pointers
+            self.launch(self.kernels[function], x, 32 * packed[0], packed[2], parameters)
 
         return start
 
@@ -121,23 +135,6 @@ def _flatten(signature, args):
             yield value
 
 
-def describe(tensor, writable=True):
-    strides = tuple(step * tensor.itemsize for step in tensor.stride())
-    return Array(tensor.data_ptr(), tuple(tensor.shape), strides, tensor.itemsize, writable)
-
-
-def _allowed(step, addresses, arrays):
-    """What the arguments point to: the elements of an array, or one part of the workspace."""
-    makes_groups = arrays[Slot.SRC - Slot.OUT] is None
-    written = Slot.OUT, Slot.ARG, *(Slot.OFFSETS, Slot.ORDER) * makes_groups
-    for buffer in {leaf for _, leaf in launcher.leaves(step.args) if type(leaf) is Buffer}:
-        if buffer.slot >= Slot.OUT:
-            yield describe(arrays[buffer.slot - Slot.OUT], buffer.slot in written)
-        else:
-            size, length = buffer.dtype.itemsize, 1 if buffer.slot == Slot.FLAG else buffer.length
-            yield Array(addresses[buffer.slot] + buffer.offset, (length,), (size,), size, True)
-
-
 device = Device()
 
 
@@ -148,21 +145,8 @@ def _is_here():
 @contextmanager
 def installed():
     """Inside, CPU tensors that go to the Triton back end run here, and wait and assert as on a device."""
-    start, launch, call = launcher._start, launcher.launch, threading.local()
+    compile = triton.compile
     may_wait, assert_async, device_type = tensors.may_wait, tensors.assert_async, tensors.device_type
-
-    def noted_start(recipe, chip, where, workspace, numbers, sets, *rest):
-        placement.refuse_mixed(sets)
-        call.sets = {
-            tuple(0 if each is None else each.data_ptr() for each in arrays): arrays for arrays in sets
-        }
-        start(recipe, chip, where, workspace, numbers, sets, *rest)
-
-    def checked_launch(step, numbers, addresses, variant):
-        arrays = call.sets[tuple(addresses[Slot.OUT :])]
-        device.arrays = list(_allowed(launcher.bound(step, numbers), addresses, arrays))
-        device.table_bytes = step.shared_bytes
-        launch(step, numbers, addresses, variant)
 
     def may_wait_here(array, invalid):
         return may_wait(array, invalid) and (invalid == "raise" or not _is_here())
@@ -185,9 +169,8 @@ def installed():
     with ExitStack() as stack:
         for owner, name, replacement in (
             (detection, "_detect", lambda where: H100),
-            (launcher, "_start", noted_start),
-            (launcher, "launch", checked_launch),
-            (launcher, "_allocate", dirtied(launcher._allocate)),
+            (triton, "compile", lambda *args, **options: device.note(compile(*args, **options))),
+            *cuda.replacements(dirtied(launcher.allocate)),
             (tensors, "empty", dirtied(tensors.empty)),
             (tensors, "empty_like", dirtied(tensors.empty_like)),
             (

@@ -293,6 +293,8 @@ class Program:
         space = GLOBAL if space == "global" else FENCED if self.fenced else SHARED
         emit(ADD, "b64", "~at", base, offset or 0)
         if name in ("atom", "red"):
+            if take("cas") and x[-2] == "0":  # `MOV` sets only a word that is 0
+                return emit(ATOM, type, x[0], "~at", x[-1], 0, space, MOV)
             operation = take("add", "min", "max", "and", "or", "xor")
             if operation is None or "f" in type:
                 return NotImplemented

@@ -8,7 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ptx.device import Fault, Trap, describe, device
+from ptx.cuda import describe
+from ptx.device import Fault, Trap, device
 from ptx.executor import execute
 from ptx.program import Program
 from ptx.steps import ENDLESS

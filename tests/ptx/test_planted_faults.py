@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import keyfold as kf
-from compiled import FEW_CORES, check, on
+from compiled import FEW_CORES, TABLES, check, on
 from keyfold.backends.triton.kernels import table
 from keyfold.backends.triton.runtime import launcher
 from keyfold.backends.triton.runtime.recipe import Recipe
@@ -16,7 +16,9 @@ from ptx.device import Fault, device
 from support import draw, draw_index
 
 _LINES = Path(table.__file__).read_text().splitlines()
-BARRIERS = [number for number, line in enumerate(_LINES, 1) if "tl.debug_barrier()" in line]
+BARRIERS = [
+    number for number, line in enumerate(_LINES, 1) if "debug_barrier" in line and "in case" not in line
+]
 
 
 @pytest.fixture
@@ -26,9 +28,18 @@ def plant(monkeypatch):
 
 
 def _sum(rng, strategy, **facts):
-    src = draw(rng, (8, 1500), "int64")
+    src = draw(rng, (8, 1500 if strategy != "atomic" else 9000), "int64")  # enough to empty a cache
     with on(strategy, **FEW_CORES, **facts):
-        check(kf.scatter_add, src[:, :50], 1, draw_index(rng, src.shape, 50), src, invalid="skip")
+        check(
+            kf.scatter_reduce,
+            src[:, :50],
+            1,
+            draw_index(rng, src.shape, 50),
+            src,
+            "sum",
+            include_self=False,
+            invalid="skip",
+        )
 
 
 @pytest.mark.parametrize("line", BARRIERS)
@@ -37,7 +48,7 @@ def test_each_missing_barrier(rng, plant, line):
     barrier = rf"(// table\.py:{line}:\d+[^\n]*\n)\s*bar\.sync\s+0;"
     plant(lambda text: re.sub(barrier, r"\1", text))
     with pytest.raises(Fault, match=r"race.* at (shared|table_memory)\.py"):
-        for has_shared, strategy in itertools.product((True, False), ("owned", "private")):
+        for has_shared, strategy in itertools.product((True, False), TABLES):
             _sum(rng, strategy, has_shared=has_shared)
 
 

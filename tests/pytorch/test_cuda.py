@@ -1,5 +1,7 @@
 """Gradients, unchanged programs and the stand-in on a GPU, where PyTorch's operators are other code."""
 
+from functools import partial
+
 import calls
 import pyg_layers
 import pytest
@@ -10,6 +12,7 @@ from torch.testing import assert_close
 
 import keyfold as kf
 from keyfold.compat import torch_scatter
+from support import TYPES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -67,6 +70,45 @@ def test_a_compiled_step_repeats_its_bits(form, mode):
         for _ in range(10):
             assert_equal(step(compiled), first)
     assert report.taken
+
+
+def in_batches(how, src, index):
+    total = kf.Accumulator(9, how)
+    for _ in range(2):
+        total.add(src, index)
+    return total.result()
+
+
+COMPOSED = {
+    **{
+        how: lambda src, index, how=how: kf.aggregate(src, index, how, fill=0)
+        for how in ("count", "first", "last", "var", "median", "logsumexp")
+    },
+    "exact": lambda src, index: kf.aggregate(src, index, "mean", fill=0, exact=True),
+    "cumsum": lambda src, index: kf.cumsum(src, index),
+    "keys": lambda src, index: kf.aggregate(index, kf.group_by(src[:, 0])),
+    "an index": lambda src, index: kf.aggregate(index, src[:, 0], size=99),
+    "groups": lambda src, index: kf.group(src[:, 0]).pos,
+    "at": lambda src, index: (kf.at(out := src.repeat(9, 9), (index[:3], index[3:6]), src[:3, 0]), out)[1],
+    "at a view": lambda src, index: (kf.at(out := src.repeat(9, 9)[:, 1:], (index[:3], index[3:6]), 1), out)[
+        1
+    ],
+    "batches": partial(in_batches, "amax"),
+    "batches of sums": partial(in_batches, "sum"),
+}
+
+
+@pytest.mark.parametrize("name", COMPOSED)
+def test_what_is_made_of_pytorchs_operators_takes_every_type(name):
+    """CUDA lacks some of them for some types."""
+    index, numbers = torch.randint(9, (300,)), torch.randint(99, (300, 2))
+    for dtype in TYPES:
+        src = numbers.to(getattr(torch, dtype))
+        try:
+            expected = COMPOSED[name](src, index)
+        except TypeError:
+            continue
+        assert_close(COMPOSED[name](src.cuda(), index.cuda()).cpu(), expected, msg=f"{dtype}: {{}}".format)
 
 
 @pytest.mark.parametrize("how", ["sum", "mean", "max", "std", "softmax", "logsumexp"])

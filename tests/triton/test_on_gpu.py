@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 from gpu_cases import CASES, Maker
 
 import keyfold as kf
-from compiled import QUIET
+from compiled import QUIET, watch
 from keyfold.backends.triton.runtime import launcher
 from reference import bits
 
@@ -99,10 +100,10 @@ def test_no_wait_and_capture_in_a_graph(name):
 
 
 def test_a_checked_call_waits_only_for_its_own_event(monkeypatch):
-    index, src, _ = _inputs()
+    (index, src, _), waits = _inputs(), []
+    watch(monkeypatch, "cuEventSynchronize", 1, waits.append)
     kf.aggregate(src, index, size=99)
-    waits, synchronize = [], torch.cuda.Event.synchronize
-    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(synchronize(event)))
+    waits.clear()
     torch.cuda.set_sync_debug_mode("error")  # it sees copies and streams, but not events
     try:
         kf.aggregate(src, index, size=99)
@@ -128,6 +129,14 @@ def test_a_device_that_is_not_the_current_one():
     index, src, _ = _inputs()
     assert _same_bits(kf.aggregate(src.to(1), index.to(1)).to(0), kf.aggregate(src, index))
     assert torch.cuda.current_device() == 0
+
+
+def test_threads_that_have_no_context_yet():
+    index, src, _ = _inputs()
+    expected = kf.aggregate(src, index, size=99)
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda _: kf.aggregate(src, index, size=99), range(64)))
+    assert all(_same_bits(each, expected) for each in results)
 
 
 def test_a_new_length_loads_no_kernel():

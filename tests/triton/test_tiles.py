@@ -27,9 +27,16 @@ SHORT_PIECES = {"piece": 8}  # so that small inputs have several levels
 def launched(monkeypatch):
     """The names of the kernels that the test has started."""
     names, launch = [], launcher.launch
+
+    def name_of(function, *_):
+        return next(
+            key[1][0].__name__ for key, each in launcher._binaries.items() if each.function == function
+        )
+
     monkeypatch.setattr(
         launcher, "launch", lambda step, *rest: (names.append(step.kernel.__name__), launch(step, *rest))
     )
+    compiled.watch(monkeypatch, "cuLaunchKernel", 11, lambda *words: names.append(name_of(*words)))
     return names
 
 

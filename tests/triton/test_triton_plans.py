@@ -1,7 +1,6 @@
-"""What the planner picks for a GPU, and what a call asks of the host. Nothing here runs a kernel."""
+"""What the planner picks for a GPU. Nothing here runs a kernel."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,11 +8,9 @@ import torch
 import keyfold as kf
 from keyfold import backends
 from keyfold.backends.triton.chip import H100, MI300, force_chip
-from keyfold.backends.triton.launch.index import alarm
-from keyfold.backends.triton.runtime import flag, launcher
-from keyfold.backends.triton.runtime.recipe import Launch, Recipe
+from keyfold.backends.triton.runtime import launcher
+from keyfold.backends.triton.runtime.recipe import Launch
 from keyfold.core.dtypes import INT16, INT32, INT64, UINT8
-from keyfold.core.errors import BadData
 
 
 def data(*shape, dtype=torch.float32):
@@ -58,8 +55,8 @@ CALLS = {
         ("counts", "private", ["zero_", "fill_table"]),
         ("tokens", "private", ["zero_", "fill_table"]),
         ("many bins", "atomic", ["zero_", "fill_table"]),
-        ("weights", "private", ["zero_", "fill_table", "finish_cells"]),
-        ("points", "atomic", ["zero_", "fill_table", "finish_cells"]),
+        ("weights", "private", ["zero_", "fill_table", "fill_table", "finish_cells"]),
+        ("points", "atomic", ["zero_", "fill_table", "fill_table", "finish_cells"]),
         ("rows", "sort", ["read_keys", "sort_keys", "find_offsets", *["reduce_pieces"] * 3, "reduce_runs"]),
         ("sorted", "sorted", ["read_keys", "find_offsets", *["reduce_pieces"] * 3, "reduce_runs"]),
         ("groups", "grouped", [*["reduce_pieces"] * 3, "reduce_runs"]),
@@ -126,46 +123,3 @@ def test_a_sparse_update_costs_nothing_of_the_targets_size(reduce, entries):
 
 def test_rows_take_no_memory_of_the_terms_size():
     assert CALLS["rows"](2**22).recipe.workspace < 16 * 2**22
-
-
-@pytest.fixture
-def events(monkeypatch):
-    """What `launcher.run` does with a flag in pinned memory, on a stand-in for CUDA."""
-    log, zeros = [], torch.zeros
-    event = SimpleNamespace(record=lambda: log.append("record"), synchronize=lambda: log.append("wait"))
-    monkeypatch.setattr(torch.cuda, "Event", lambda: event)
-    monkeypatch.setattr(torch, "zeros", lambda *args, pin_memory, **options: zeros(*args, **options))
-    monkeypatch.setattr(flag, "_idle", {})
-    monkeypatch.setattr(launcher, "_runner", lambda step, variant: None)
-    monkeypatch.setattr(
-        launcher, "flag_for", lambda chip, device: flag.flag_for(chip, torch.device("cuda", 0))
-    )
-    monkeypatch.setattr(
-        launcher, "launch", lambda step, numbers, addresses, variant: step.kernel(log, addresses)
-    )
-    return log
-
-
-def _update(check):
-    recipe = Recipe(1)
-    recipe.launch(check, 1, check=alarm(waits=True))
-    recipe.launch(lambda log, addresses: log.append("prepare"), 1)
-    recipe.await_check()
-    recipe.launch(lambda log, addresses: log.append("write"), 1)
-    launcher._start(recipe, H100, torch.device("cpu"), 0, [()] * 3, [()])
-
-
-def test_one_wait_for_the_check_alone_and_no_write_before_it(events):
-    _update(lambda log, addresses: log.append("check"))
-    assert events == ["check", "record", "prepare", "wait", "write"]
-
-
-def test_a_raised_flag_stops_the_write_and_is_clear_for_the_next_call(events):
-    _update(lambda log, addresses: None)
-    (held,) = flag._idle[torch.device("cuda", 0)]
-    with pytest.raises(BadData):
-        _update(lambda log, addresses: held.word.fill_(addresses[1] == held.word.data_ptr()))
-    assert events.count("write") == 1
-    _update(lambda log, addresses: None)
-    assert events.count("write") == 2
-    assert flag._idle[torch.device("cuda", 0)] == [held]

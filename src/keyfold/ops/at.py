@@ -180,8 +180,9 @@ def _at_joint(lib: Library, view: Array, keys: list[Index], src: Array, reduce: 
         return
     touched = lib.xp.unique(flat_keys[flat_keys >= 0])
     where = lib.xp.unravel_index(touched, sizes)
-    rows = reduce_into(view[where], lib.xp.where(flat_keys < 0, -1, lib.xp.searchsorted(touched, flat_keys)))
-    if is_tensor(view) and lib.dtype_of(view).kind == "u":  # PyTorch puts no unsigned type wider than a byte
-        signed = getattr(lib.xp, f"int{8 * view.itemsize}")
-        view, rows = view.view(signed), rows.view(signed)
-    view[where] = rows
+    slots = lib.xp.where(flat_keys < 0, -1, lib.xp.searchsorted(touched, flat_keys))
+    if is_tensor(view) and lib.dtype_of(view).kind == "u":  # PyTorch indexes no unsigned type beyond a byte
+        signed = view.view(getattr(lib.xp, f"int{8 * view.itemsize}"))
+        signed[where] = reduce_into(signed[where].view(view.dtype), slots).view(signed.dtype)
+    else:
+        view[where] = reduce_into(view[where], slots)

@@ -75,8 +75,8 @@ class Recording(Effects):
         self._name_of, self._scope, self._stand_in = name_of, scope, stand_in
         self._known: dict[tuple[Any, ...], Any] = {}
         self._inputs: dict[int, str] = {}  # the sources of inputs
-        self._registers, self._paused = [0] * (ARENA + 1), 0
         self._arena, start = DIRECT.memory(ARENA_BYTES)
+        self._registers, self._paused = [*[0] * ARENA, start], 0
         self._free: Any = Symbol(self, start, None, ARENA)
         self._room: Any = ARENA_BYTES
 

@@ -8,6 +8,7 @@ import torch
 
 from keyfold.arrays import tensors
 from keyfold.backends.triton import plan as portable
+from keyfold.backends.triton.nvidia import driver
 from keyfold.backends.triton.nvidia.binary import Replan
 from keyfold.backends.triton.plan import Plan
 from keyfold.backends.triton.runtime import launcher
@@ -55,8 +56,9 @@ def _run(plan: Plan, buffers: Sequence[Buffers]) -> Any:
         buffers = [buffers[0]._replace(out=lib.empty(like[0], (plan.recipe.steps[0].programs, 2), INT64))]  # type: ignore[union-attr]
     if spec.measures:
         buffers = [buffers[0]._replace(arg=lib.full(like[0], (), 0, INT32))]
+    runner = driver if driver.serves(plan.chip, spec.device) else launcher
     for together in [buffers] if spec.in_place else [[each] for each in buffers]:
-        launcher.run(plan.recipe, plan.chip, spec, together)
+        runner.run(plan.recipe, plan.chip, spec, together)
     if spec.kind == "extent":
         index = spec.indices[0]
         return lib.step(_extent_of, buffers[0].out, index.operand.dtype is UINT64, index.strict)

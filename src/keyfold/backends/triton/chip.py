@@ -9,7 +9,7 @@ from keyfold.core import settings
 
 @dataclass(frozen=True, eq=False)
 class Chip:
-    """`piece`, `terms`, `unroll` and `free_workspace` fix the bits; all other sizes are only schedule."""
+    """`piece`, `terms` and `free_workspace` fix the bits; all other sizes are only schedule."""
 
     name: str
     cores: int
@@ -17,7 +17,7 @@ class Chip:
     has_float64: bool = True
     has_atomics: bool = True  # on 32- and 64-bit integers
     has_rough_exp: bool = True  # in float32 it rounds `x / ln 2`, so its error grows with `x`
-    maps_host_memory: bool = False  # kernels can write to pinned memory
+    has_cuda: bool = False  # its kernels are launched by `nvidia.driver`
     table_bytes: int = 0  # for a table of one program's own
     has_shared: bool = False  # that table is on chip, through `nvidia.shared`, and not in the workspace
     threads: int = 32  # of a warp
@@ -25,7 +25,6 @@ class Chip:
     block: int = 1024  # elements in a tile of the kernels that only stream
     piece: int = 128  # terms in a piece of a long run, and pieces in a piece of the next level
     terms: int = 1  # of a run that a tile holds along an axis
-    unroll: int = 8  # tiles loaded at once; accuracy needs `terms * unroll >= piece / 16` and `unroll <= 8`
     free_workspace: int = 64_000_000  # bytes that any call may take, however small its arrays are
     longest_sort: int = (1 << 31) - 1  # that `torch.sort` takes
     fits_tiles: bool = (
@@ -40,9 +39,7 @@ def room_for_tables(shared_bytes: int) -> int:
     return (shared_bytes - 26 * 1024) // 4096 * 4096 - 256
 
 
-H100 = Chip(
-    "H100", cores=132, maps_host_memory=True, table_bytes=room_for_tables(227 * 1024), has_shared=True
-)
+H100 = Chip("H100", cores=132, has_cuda=True, table_bytes=room_for_tables(227 * 1024), has_shared=True)
 MI300 = Chip("MI300", cores=304, threads=64, table_bytes=32 * 1024)
 # Each operation is one NumPy call whatever its size, so tiles are large.
 INTERPRETER = Chip(

@@ -15,7 +15,7 @@ from keyfold.backends.triton.launch.reducers import reducer_for
 from keyfold.backends.triton.launch.table import encoding_for
 from keyfold.backends.triton.launch.views import view
 from keyfold.backends.triton.runtime.recipe import Recipe, Slot
-from keyfold.backends.triton.tuning import MOST_ENTRIES, NOMINAL_BYTES, SHORT_FIBER, SMALL_TABLE
+from keyfold.backends.triton.tuning import MID_TERMS, MOST_ENTRIES, NOMINAL_BYTES, SHORT_FIBER, SMALL_TABLE
 from keyfold.core.spec import Spec
 
 STRATEGIES = ("pairwise", "owned", "private", "atomic", "sort")
@@ -117,7 +117,7 @@ def _table_wins(spec: Spec, encoding: Encoding) -> bool:
         and spec.terms <= 1 << 21
         and spec.size * encoding.cell_bytes <= NOMINAL_BYTES
     )
-    return small or spec.batch * spec.width <= 4 * spec.fibers
+    return small or spec.terms <= MID_TERMS or spec.batch * spec.width <= 4 * spec.fibers
 
 
 def _record_empty(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer) -> None:

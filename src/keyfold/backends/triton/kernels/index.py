@@ -93,16 +93,21 @@ def report(check, bad):
 
 
 @device_function
-def read_states(source, b, j, c, live, wanted, REDUCER: tl.constexpr):
-    """The states of the entries `j` that are `live`. Those of columns not `wanted` are unspecified."""
-    row = j
+def locate_terms(source, b, j, live):
+    """The rows of `src` that the entries `j` name, their row weights, and which of them are still `live`."""
+    row, weight = j, (j,)
+    if source.row_weights:
+        weight = load(source.weights, b, j, j * 0, live)
     if source.gather is not None:
         row, inside, ignored = read_index(source.gather, j * 0, j, j * 0, live)
         row = tl.where(inside, row, 0).to(tl.int64)  # Ascend's compiler loads whatever a mask of data says
         live &= inside & ~ignored
-    if source.row_weights:
-        weight = load(source.weights, b, j, j * 0, live)
-    elif source.weights is not None:
+    return row, weight, live
+
+
+@device_function
+def read_located(source, b, j, c, row, weight, live, wanted, REDUCER: tl.constexpr):
+    if source.weights is not None and not source.row_weights:
         weight = load(source.weights, b, j, c, live & wanted)
     if source.src is None:
         term = as_term((live.to(tl.int32),), REDUCER)
@@ -111,6 +116,13 @@ def read_states(source, b, j, c, live, wanted, REDUCER: tl.constexpr):
     if source.weights is not None:
         term = multiply(term, as_term(weight, REDUCER))
     return lift(term, j, live, REDUCER)
+
+
+@device_function
+def read_states(source, b, j, c, live, wanted, REDUCER: tl.constexpr):
+    """The states of the entries `j` that are `live`. Those of columns not `wanted` are unspecified."""
+    row, weight, live = locate_terms(source, b, j, live)
+    return read_located(source, b, j, c, row, weight, live, wanted, REDUCER)
 
 
 @kernel

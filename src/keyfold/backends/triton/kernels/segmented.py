@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, disable-error-code="assignment"
+# mypy: allow-untyped-defs, disable-error-code="assignment, var-annotated"
 """Reduces runs into outputs, with no atomics: each output is written once, by the program that owns its run.
 
 A run's length, written in base `piece`, says how it is reduced. Each whole `piece` terms from its start make
@@ -6,8 +6,8 @@ a piece of level 1, each `piece` of those make one of level 2, and so on; the ru
 left over at each level, and its last terms. No loop is longer than `piece`, however skewed the index is, and
 the order of a run's additions depends on nothing but its length.
 
-A term meets at most 24 additions at each level: 7 in its step, 16 between steps and one to join the level.
-That keeps the accuracy promise in float32 for six levels, or 2**42 terms.
+A term meets at most 24 additions at each level: 7 in its stretch of 8, 16 between stretches and one to join
+the level. That keeps the accuracy promise in float32 for six levels, or 2**42 terms.
 
 Pieces of one level are disjoint and equally long, so `start // length` gives each a slot of its own.
 """
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from keyfold.backends.triton.kernels.index import read_states
+from keyfold.backends.triton.kernels.index import locate_terms, read_located
 from keyfold.backends.triton.kernels.jit import device_function, kernel
 from keyfold.backends.triton.kernels.reducers import finish, merge, merge_last_axis, neutral, only_where
 from keyfold.backends.triton.kernels.sort import SortedKeys, first_above, read_sorted
@@ -35,41 +35,40 @@ class Fibers(NamedTuple):
     first_column: Any = Constant(0)
 
 
+_STRETCH = tl.constexpr(8)
+
+
 @dataclass(frozen=True)
 class Tile:
-    """Several runs side by side, over some of their columns, a few terms at a time.
+    """Lanes that each take some columns of one run. A row has as many as it needs, so hardly any is idle.
 
-    Terms lie along a third axis, or are unrolled. A GPU unrolls: a thread then keeps its columns in its own
-    registers, whereas merging along an axis would send every term through shared memory.
+    On a GPU a lane is a thread, which reads its run's positions itself and keeps its states in registers; or
+    it is a whole warp, for rows that cannot be read in vectors. Only `terms` and `piece_bits` fix the bits.
     """
 
-    runs: int
-    columns: int
-    terms: int
-    unroll: int = 1
+    lanes: int
+    columns: int = 1
+    terms: int = 1  # along a third axis; merging along it would send a GPU's terms through shared memory
+    unroll: int = 1  # loads in flight
     piece_bits: int = 0
 
     @property
     def halvings(self) -> int:
         return self.terms.bit_length() - 1
 
-    @property
-    def step(self) -> int:
-        return self.terms * self.unroll
-
 
 @device_function
 def count_tiles(runs, fibers, TILE: tl.constexpr):
-    return tiles(runs, TILE.runs) * fibers.copies * tiles(fibers.width, TILE.columns)
+    return tiles(runs * fibers.copies * tiles(fibers.width, TILE.columns), TILE.lanes)
 
 
 @device_function
 def locate_tile(unit, fibers, TILE: tl.constexpr):
-    """The runs along the first axis, one copy, and the columns along the second axis."""
-    column = unit % tiles(fibers.width, TILE.columns) * TILE.columns
-    rest = unit // tiles(fibers.width, TILE.columns)
-    run = rest // fibers.copies * TILE.runs + tl.arange(0, TILE.runs)[:, None, None]
-    return run, rest % fibers.copies, column + tl.arange(0, TILE.columns)[None, :, None]
+    """The run and the copy of each lane along the first axis, and its columns along the second."""
+    across = tiles(fibers.width, TILE.columns)
+    lane = unit * TILE.lanes + tl.arange(0, TILE.lanes)[:, None, None]
+    column = lane % across * TILE.columns + tl.arange(0, TILE.columns)[None, :, None]
+    return lane // across // fibers.copies, lane // across % fibers.copies, column
 
 
 @device_function
@@ -97,8 +96,14 @@ def _read_run(runs, run, mask):
 @device_function
 def _find_run(runs, position, mask):
     """The run that holds each position, if any does."""
-    ends = SortedKeys(runs.offsets + 1, 1, 0)
-    return first_above(ends, position * 0, runs.known, position, mask)
+    if runs.keys is not None and not runs.sparse:
+        fiber = tl.where(runs.fibers > 1, position // runs.entries, 0)
+        run = fiber * runs.slots + tl.minimum(
+            tl.maximum(read_sorted(runs.keys, position, mask), 0), runs.size
+        )
+    else:
+        run = first_above(SortedKeys(runs.offsets + 1, 1, 0), position * 0, runs.known, position, mask)
+    return run
 
 
 @device_function
@@ -111,35 +116,23 @@ def _empty_runs(runs, wanted, REDUCER: tl.constexpr):
 
 
 @device_function
-def _merge_step(states, REDUCER: tl.constexpr, TILE: tl.constexpr):
-    state = states[0]
-    for turn in tl.static_range(1, len(states)):
-        state = merge(state, states[turn], REDUCER)
-    return merge_last_axis(state, TILE.halvings, REDUCER)
-
-
-@device_function
-def _reduce_terms(source, runs, b, c, start, length, wanted, REDUCER: tl.constexpr, TILE: tl.constexpr):
-    state = _empty_runs(length > 0, wanted, REDUCER)
-    longest = tl.max(length.to(tl.int32))
-    done = 0
-    while done < longest:
-        # In three rounds, so that all loads of a round are in flight together.
-        entries, lives, states = (), (), ()
-        for turn in tl.static_range(tl.constexpr(TILE.unroll)):
-            step = done + turn * TILE.terms + tl.arange(0, TILE.terms)[None, None, :]
-            live = step < length.to(tl.int32)
-            j = start + step
-            if runs.order is not None:
-                j = tl.load(runs.order + j, live, other=0).to(tl.int64)
-                live &= j.to(tl.uint64) < runs.entries.to(tl.uint64)
-            entries += (j,)
-            lives += (live,)
-        for turn in tl.static_range(len(entries)):
-            states += (read_states(source, b, entries[turn], c, lives[turn], wanted, REDUCER),)
-        state = merge(state, _merge_step(states, REDUCER, TILE), REDUCER)
-        done += TILE.step
-    return state
+def _read_terms(source, runs, b, c, start, done, length, wanted, REDUCER: tl.constexpr, TILE: tl.constexpr):
+    """In three rounds, so that all loads of a round are in flight together."""
+    entries, lives, located, states = (), (), (), ()
+    for turn in tl.static_range(tl.constexpr(TILE.unroll)):
+        step = done + turn * TILE.terms + tl.arange(0, TILE.terms)[None, None, :]
+        j, live = start + step, step < length
+        if runs.order is not None:
+            j = tl.load(runs.order + j, live, other=0).to(tl.int64)
+            live &= j.to(tl.uint64) < runs.entries.to(tl.uint64)
+        entries += (j,)
+        lives += (live,)
+    for turn in tl.static_range(len(entries)):
+        located += (locate_terms(source, b, entries[turn], lives[turn]),)
+    for turn in tl.static_range(len(entries)):
+        row, weight, live = located[turn]
+        states += (read_located(source, b, entries[turn], c, row, weight, live, wanted, REDUCER),)
+    return states
 
 
 @device_function
@@ -148,26 +141,41 @@ def _piece_address(fibers, slot, copy, column):
 
 
 @device_function
-def _reduce_level(pieces, fibers, copy, column, first, length, REDUCER: tl.constexpr, TILE: tl.constexpr):
-    """Merge `length` pieces from the slot `first`."""
-    wanted = column < fibers.width
+def _read_pieces(
+    pieces, fibers, copy, column, first, done, length, wanted, REDUCER: tl.constexpr, TILE: tl.constexpr
+):
+    states = ()
+    for turn in tl.static_range(tl.constexpr(TILE.unroll)):
+        step = done + turn * TILE.terms + tl.arange(0, TILE.terms)[None, None, :]
+        live, piece = step < length, ()
+        for part in tl.static_range(len(pieces)):
+            if REDUCER.counts and not REDUCER.omit_nan and part == len(pieces) - 1:  # as in `_empty_runs`
+                at, mask = _piece_address(fibers, first + step, copy, 0), live
+            else:
+                at, mask = _piece_address(fibers, first + step, copy, column), live & wanted
+            piece += (tl.load(pieces[part] + at, mask),)
+        states += (only_where(live, piece, REDUCER),)
+    return states
+
+
+@device_function
+def _reduce(
+    READ: tl.constexpr, data, layout, b, c, start, length, wanted, REDUCER: tl.constexpr, TILE: tl.constexpr
+):
+    """Merge `length` terms or pieces from `start` on. The next four arguments are for `READ`."""
     state = _empty_runs(length > 0, wanted, REDUCER)
-    longest = tl.max(length.to(tl.int32))
+    length = length.to(tl.int32)
+    longest = tl.max(length)
     done = 0
     while done < longest:
-        states = ()
-        for turn in tl.static_range(tl.constexpr(TILE.unroll)):
-            step = done + turn * TILE.terms + tl.arange(0, TILE.terms)[None, None, :]
-            live, piece = step < length.to(tl.int32), ()
-            for part in tl.static_range(len(pieces)):
-                if state[part].shape[1] < TILE.columns:  # the same in all columns
-                    at, mask = _piece_address(fibers, first + step, copy, 0), live
-                else:
-                    at, mask = _piece_address(fibers, first + step, copy, column), live & wanted
-                piece += (tl.load(pieces[part] + at, mask),)
-            states += (only_where(live, piece, REDUCER),)
-        state = merge(state, _merge_step(states, REDUCER, TILE), REDUCER)
-        done += TILE.step
+        stretch = _empty_runs(length > 0, wanted, REDUCER)
+        stop = tl.minimum(done + _STRETCH, longest)
+        while done < stop:
+            states = READ(data, layout, b, c, start, done, length, wanted, REDUCER, TILE)
+            for turn in tl.static_range(len(states)):
+                stretch = merge(stretch, merge_last_axis(states[turn], TILE.halvings, REDUCER), REDUCER)
+            done += TILE.terms * TILE.unroll
+        state = merge(state, stretch, REDUCER)
     return state
 
 
@@ -200,11 +208,11 @@ def reduce_pieces(
         wanted = column < fibers.width
         if LOWEST:
             b, c = place_fiber(fibers, fiber, copy, column)
-            state = _reduce_terms(source, runs, b, c, start, length, wanted, REDUCER, TILE)
+            state = _reduce(_read_terms, source, runs, b, c, start, length, wanted, REDUCER, TILE)
         else:
             below = bits - TILE.piece_bits
             first = level_start - (total >> below) + (start >> below)
-            state = _reduce_level(pieces, fibers, copy, column, first, length, REDUCER, TILE)
+            state = _reduce(_read_pieces, pieces, fibers, copy, column, first, length, wanted, REDUCER, TILE)
         at = _piece_address(fibers, level_start + slot, copy, column)
         for part in tl.static_range(len(REDUCER.types)):
             tl.store(pieces[part] + at, state[part], whole & wanted)
@@ -230,16 +238,17 @@ def reduce_runs(
         b, c = place_fiber(fibers, fiber, copy, column)
         wanted = column < fibers.width
         left = tl.minimum(length, 1) if pieces is None else length & (PIECE - 1)
-        state = _reduce_terms(source, runs, b, c, start + length - left, left, wanted, REDUCER, TILE)
+        state = _reduce(_read_terms, source, runs, b, c, start + length - left, left, wanted, REDUCER, TILE)
         if pieces is not None:
             longest = tl.max(length)
             level_start, bits = longest * 0, longest * 0 + TILE.piece_bits
             while (longest >> bits) > 0:
                 left = (length >> bits) & (PIECE - 1)
                 first = level_start + (start >> bits) + (length >> bits) - left
-                state = merge(
-                    _reduce_level(pieces, fibers, copy, column, first, left, REDUCER, TILE), state, REDUCER
+                level = _reduce(
+                    _read_pieces, pieces, fibers, copy, column, first, left, wanted, REDUCER, TILE
                 )
+                state = merge(level, state, REDUCER)
                 level_start += (runs.entries * runs.fibers) >> bits
                 bits += TILE.piece_bits
         finish(target, b, row, c, state, length, mask & wanted, REDUCER)

@@ -33,7 +33,7 @@ class Runs(NamedTuple):
     entries: int
     size: int
     known: int  # the number of runs that `offsets` has; any later one is empty
-    keys: SortedKeys | None = None  # only for sparse runs
+    keys: SortedKeys | None = None  # those of the positions, if they are at hand
     sparse: bool = False
 
 

@@ -11,12 +11,18 @@ import triton.language as tl
 from keyfold.backends.triton.kernels.jit import device_function
 from keyfold.backends.triton.nvidia import shared
 
+# Updates of one word in device memory queue up. So a line of the cache takes all that a program has for the
+# first word that claims it, which a hot word is likely to be.
+LINES = tl.constexpr(2048)
+_GROUP = tl.constexpr(8)  # neighbouring words, which stay together and are so written back at once
+
 
 class Words(NamedTuple):
     data: Any  # a pointer; on chip, the number of bytes from the start to the end of shared memory
     stride: Any  # from one program's words to the next's; 0 where all share them
     length: int
     copies: Any  # side by side for each word, so that neighbouring threads do not meet
+    cache: Any  # of common words: where a program's cache of them lies on chip, as `data` would say, or None
     dtype: tl.dtype
     common: bool  # all programs share them
     on_chip: bool
@@ -33,12 +39,17 @@ def own_copy(words, slot, copy):
 
 
 @device_function
+def _update_on_chip(from_end, slot, value, mask, ADDS: tl.constexpr):
+    if ADDS:
+        shared.add(from_end, slot, value, mask)
+    else:
+        shared.maximum(from_end, slot, value, mask)
+
+
+@device_function
 def _update(words, slot, value, mask, ADDS: tl.constexpr):
-    slot, mask = tl.broadcast(slot, mask)
-    if words.on_chip and ADDS:
-        shared.add(words.data, slot, value, mask)
-    elif words.on_chip:
-        shared.maximum(words.data, slot, value, mask)
+    if words.on_chip:
+        _update_on_chip(words.data, slot, value, mask, ADDS)
     elif ADDS:
         tl.atomic_add(_pointer(words, slot), value, mask, sem="relaxed")
     else:
@@ -46,24 +57,40 @@ def _update(words, slot, value, mask, ADDS: tl.constexpr):
 
 
 @device_function
-def _reduce(value, ADDS: tl.constexpr):
-    return tl.sum(value, 1, keep_dims=True) if ADDS else tl.max(value, 1, keep_dims=True)
+def _tags(words):
+    """Each line's slot plus one, after the lines' values."""
+    return words.cache - LINES * (words.dtype.primitive_bitwidth // 8)
 
 
 @device_function
 def update(words, slot, copy, value, mask, ADDS: tl.constexpr):
-    """Add `value` to words, or raise them to it. Entries lie along the second of three axes."""
+    """Add `value` to words, or raise them to it."""
     value = value.to(words.dtype)
-    if words.common:
-        # Updates of one word in device memory queue up, so a tile first merges those of a few likely words.
-        turn = tl.arange(0, mask.shape[1])[None, :, None]
-        for _ in tl.static_range(3):
-            picked = tl.max(tl.where(mask, turn, -1), 1, keep_dims=True)
-            hot = tl.max(tl.where(turn == picked, slot, 0), 1, keep_dims=True)
-            same = mask & (slot == hot)
-            _update(words, hot, _reduce(tl.where(same, value, 0), ADDS), picked >= 0, ADDS)
-            mask &= ~same
+    slot, mask = tl.broadcast(slot, mask)
+    if words.cache is not None:
+        tag, turn = slot.to(tl.uint32), (copy % 4).to(tl.uint32)
+        group = (tag // _GROUP * 4 + turn) * 0x9E3779B1 // ((1 << 32) // LINES * _GROUP)
+        line = group * _GROUP + (tag + turn) % _GROUP
+        held = shared.claim(_tags(words), line, tag + 1, mask)
+        _update_on_chip(words.cache, line, value, held, ADDS)
+        mask &= ~held
     _update(words, own_copy(words, slot, copy), value, mask, ADDS)
+
+
+@device_function
+def clear_cache(words):
+    shared.declare(LINES)
+    line = tl.arange(0, LINES)
+    shared.put(words.cache, line, tl.full((LINES,), 0, words.dtype), line >= 0)
+    shared.put(_tags(words), line, tl.full((LINES,), 0, tl.uint32), line >= 0)
+
+
+@device_function
+def flush_cache(words, ADDS: tl.constexpr):
+    line = tl.arange(0, LINES)
+    tag = shared.get(_tags(words), line, tl.full((LINES,), 0, tl.uint32), line >= 0)
+    value = shared.get(words.cache, line, tl.full((LINES,), 0, words.dtype), line >= 0)
+    _update(words, tag.to(tl.int32) - 1, value, value != 0, ADDS)
 
 
 @device_function
@@ -101,8 +128,11 @@ def flush(words, into, BLOCK: tl.constexpr, ADDS: tl.constexpr):
     """Merge a program's own words into the common ones."""
     done = 0
     while done < words.length:
-        slot = done + tl.arange(0, BLOCK // words.copies)[:, None]
-        copies = slot * words.copies + tl.arange(0, words.copies)[None, :]
-        value = _reduce(read(words, copies, slot < words.length), ADDS)
+        slot = done + tl.arange(0, BLOCK)
+        value, turn = tl.full((BLOCK,), 0, words.dtype), 0
+        while turn < words.copies:  # neighbours begin at different copies, which lie in different banks
+            found = read(words, own_copy(words, slot, slot + turn), slot < words.length)
+            value = value + found if ADDS else tl.maximum(value, found)
+            turn += 1
         _update(into, slot, value.to(into.dtype), value != 0, ADDS)
-        done += BLOCK // words.copies
+        done += BLOCK

@@ -46,8 +46,8 @@ def take_rows(out, src, indices, check, extents, BY_ELEMENT: tl.constexpr, BLOCK
 def dot_rows(target, source, indices, shape, check, REDUCER: tl.constexpr, TILE: tl.constexpr):
     depths = tl.arange(0, TILE.terms)[None, None, :]
     unit = first_unit()
-    while unit < tiles(shape.pairs, TILE.runs):
-        pair = unit * TILE.runs + tl.arange(0, TILE.runs)[:, None, None]
+    while unit < tiles(shape.pairs, TILE.lanes):
+        pair = unit * TILE.lanes + tl.arange(0, TILE.lanes)[:, None, None]
         j, head, mask = pair // shape.heads, pair % shape.heads, pair < shape.pairs
         left, kept, bad = read_key(indices, source.gather, head, j, j * 0, mask)
         report(check, bad)

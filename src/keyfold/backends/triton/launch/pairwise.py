@@ -5,7 +5,7 @@ from keyfold.backends.triton.kernels.pairwise import reduce_pairwise
 from keyfold.backends.triton.kernels.reducers import Reducer
 from keyfold.backends.triton.launch.index import UNCHECKED, check_for, indices_for, record_keys, source_for
 from keyfold.backends.triton.launch.reducers import target_for
-from keyfold.backends.triton.launch.segmented import fibers_for, record_start, tile_count, tile_for
+from keyfold.backends.triton.launch.segmented import fibers_for, record_start, tile_count, tile_for, warps_for
 from keyfold.backends.triton.runtime.recipe import Recipe
 from keyfold.core.spec import Spec
 
@@ -17,7 +17,7 @@ def record_pairwise(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer) ->
         check = UNCHECKED
     record_start(recipe, spec)
     visits, width = spec.fibers * spec.entries, spec.width // spec.own_width
-    tile = tile_for(spec, chip, reducer, visits, width, min(chip.terms, 16))
+    tile = tile_for(spec, chip, reducer, visits, width, 16, 1)
     args = (
         target_for(spec, False),
         source_for(spec),
@@ -27,4 +27,6 @@ def record_pairwise(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer) ->
         visits,
     )
     units = tile_count(tile, visits, spec.batch // spec.own_batch, width)
-    recipe.launch(reduce_pairwise, units, *args, check, reducer, tile, warps=1, check=check)
+    recipe.launch(
+        reduce_pairwise, units, *args, check, reducer, tile, warps=warps_for(chip, tile), check=check
+    )

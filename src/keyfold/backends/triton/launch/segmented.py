@@ -16,8 +16,16 @@ from keyfold.backends.triton.launch.index import source_for
 from keyfold.backends.triton.launch.reducers import target_for
 from keyfold.backends.triton.launch.sort import is_sparse
 from keyfold.backends.triton.launch.workspace import stretches, workspace_limit
-from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot, count, extent
-from keyfold.backends.triton.tuning import LEAST_BLOCK
+from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot, count, divisor_of, extent
+from keyfold.backends.triton.tuning import (
+    LEAST_BLOCK,
+    LEAST_VECTOR,
+    MOST_REPEATS,
+    RUN_REGISTERS,
+    STATE_BYTES,
+    UNROLL,
+    WIDE_WARPS,
+)
 from keyfold.core.dtypes import BY_NAME
 from keyfold.core.spec import Spec
 from keyfold.prepared.symbols import ceil_div, greatest, least, power_below, power_of_two
@@ -29,23 +37,35 @@ def fibers_for(spec: Spec) -> Fibers:
     )
 
 
-def tile_for(spec: Spec, chip: Chip, reducer: Reducer, runs: int, width: int, most_terms: int) -> Tile:
-    """One warp's tile. A thread has one load of each term in flight, as wide as `width` allows."""
-    vector = 1
+def tile_for(
+    spec: Spec, chip: Chip, reducer: Reducer, runs: int, width: int, terms: int, unroll: int
+) -> Tile:
+    """`runs` runs of `width` columns, of which a lane loads `terms` at once or has `unroll` in flight."""
+    piece_bits, terms_at_once = chip.piece.bit_length() - 1, min(chip.terms, terms)
+    if chip.fits_tiles:
+        columns = min(power_of_two(width), chip.threads)
+        lanes = min(chip.threads // columns, power_of_two(runs * ceil_div(width, columns)))
+        return Tile(lanes, columns, min(terms_at_once, power_of_two(spec.entries)), 1, piece_bits)
+    most = vector = 1
     if spec.src and spec.src.column == spec.src.dtype.itemsize:
         by_column = reducer.dtypes[:-1] if reducer.counts and not reducer.omit_nan else reducer.dtypes
-        state_bytes = power_of_two(sum(dtype.itemsize for dtype in by_column))
-        # The states of all unrolled terms must fit in registers.
-        vector = max(min(chip.load_bytes // spec.src.column, 2 * chip.load_bytes // state_bytes), 1)
-    room = chip.threads * (vector if width > chip.threads else min(vector, width & -width))
-    columns = min(power_of_two(width), room)
-    rows = min(room // columns, power_of_two(runs)) if chip.fits_tiles else room // columns
-    terms = min(chip.terms, most_terms, power_of_two(spec.entries) if chip.fits_tiles else most_terms)
-    return Tile(rows, columns, terms, min(chip.unroll, most_terms // terms), chip.piece.bit_length() - 1)
+        # Vectors of several widths would have several layouts, and each term would change between them.
+        widest = max(each.itemsize for each in (*by_column, spec.src.dtype))
+        most = max(STATE_BYTES // widest, 1)
+        vector = min(most, divisor_of(width), divisor_of(spec.src.entry // spec.src.column))
+    if vector < min(most, LEAST_VECTOR) and width > chip.threads:
+        columns = min(power_of_two(width), MOST_REPEATS * chip.threads)
+        return Tile(1, columns, terms_at_once, min(unroll, terms), piece_bits)
+    warps = WIDE_WARPS if width >= WIDE_WARPS * chip.threads * vector else 1
+    return Tile(warps * chip.threads, vector, terms_at_once, min(unroll, terms), piece_bits)
 
 
 def tile_count(tile: Tile, runs: int, copies: int, width: int) -> int:
-    return ceil_div(runs, tile.runs) * copies * ceil_div(width, tile.columns)
+    return ceil_div(runs * copies * ceil_div(width, tile.columns), tile.lanes)
+
+
+def warps_for(chip: Chip, tile: Tile) -> int:
+    return ceil_div(tile.lanes, chip.threads)
 
 
 def record_start(recipe: Recipe, spec: Spec) -> None:
@@ -81,15 +101,28 @@ def record_segmented(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, r
     width = parts[0][2]  # a narrower last part keeps the tile
     for number, (fibers, *shape) in enumerate(parts):
         for level, slots in enumerate(levels):
-            tile = tile_for(spec, chip, reducer, slots, width, chip.piece)
+            tile = tile_for(spec, chip, reducer, slots, width, chip.piece, 8 if level else UNROLL)
             args = source, runs, fibers, pieces, level + 1, sum(levels[:level]), level == 0, reducer, tile
             least_run = chip.piece ** (level + 1)
-            recipe.launch(reduce_pieces, tile_count(tile, slots, *shape), *args, warps=1, least_run=least_run)
+            recipe.launch(
+                reduce_pieces,
+                tile_count(tile, slots, *shape),
+                *args,
+                warps=warps_for(chip, tile),
+                least_run=least_run,
+                registers=0 if level else RUN_REGISTERS,
+            )
         if not (writes_all or number):
             record_start(recipe, spec)
-        tile = tile_for(spec, chip, reducer, units, width, 1 if only_last else chip.piece)
+        tile = tile_for(spec, chip, reducer, units, width, 1 if only_last else chip.piece, UNROLL)
         last = target, source, runs, fibers, pieces, searches, reducer, tile
-        recipe.launch(reduce_runs, tile_count(tile, units, *shape), *last, warps=1)
+        recipe.launch(
+            reduce_runs,
+            tile_count(tile, units, *shape),
+            *last,
+            warps=warps_for(chip, tile),
+            registers=RUN_REGISTERS,
+        )
 
 
 def _parts(spec: Spec, most: int) -> list[tuple[Fibers, int, int]]:

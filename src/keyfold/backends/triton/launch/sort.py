@@ -168,7 +168,9 @@ def _record_radix_sort(
 
 
 def sort_keys(keys: torch.Tensor, in_order: torch.Tensor, order: torch.Tensor, fibers: int) -> None:
-    torch.sort(keys.view(fibers, -1), stable=True, out=(in_order.view(fibers, -1), order.view(fibers, -1)))
+    if fibers > 1:
+        keys, in_order, order = (each.view(fibers, -1) for each in (keys, in_order, order))
+    torch.sort(keys, stable=True, out=(in_order, order))
 
 
 def _record_offsets(
@@ -176,7 +178,7 @@ def _record_offsets(
 ) -> Runs:
     """A `Groups` has no slot for the dropped entries."""
     slots = spec.size if spec.kind == "group" else spec.entries if sparse else spec.size + 1
-    runs = _new_runs(recipe, spec, slots, order)._replace(keys=keys if sparse else None, sparse=sparse)
+    runs = _new_runs(recipe, spec, slots, order)._replace(keys=keys, sparse=sparse)
     block = _fitted(chip, chip.block // 8, runs.known + 1)
     recipe.launch(find_offsets, ceil_div(runs.known + 1, block), runs, keys, tl.constexpr(block))
     return runs
@@ -185,7 +187,9 @@ def _record_offsets(
 def _new_runs(recipe: Recipe, spec: Spec, slots: int, order: Buffer | None) -> Runs:
     known = spec.fibers * slots
     offsets = (
-        Buffer(Slot.OFFSETS, INT64) if spec.kind == "group" else recipe.scratch(_offset_type(spec), known + 1)
+        Buffer(Slot.OFFSETS, INT64, 0, known + 1)
+        if spec.kind == "group"
+        else recipe.scratch(_offset_type(spec), known + 1)
     )
     return Runs(offsets, order, count(spec.fibers), slots, spec.entries, spec.size, known)
 

@@ -18,28 +18,37 @@ from keyfold.backends.triton.kernels.jit import element_type
 from keyfold.backends.triton.kernels.reducers import Reducer
 from keyfold.backends.triton.kernels.table import Entries, Sweep, fill_own_tables, fill_table, finish_cells
 from keyfold.backends.triton.kernels.table_encoding import (
-    WINDOWS,
+    BANDS,
     Encoding,
     Table,
 )
-from keyfold.backends.triton.kernels.table_memory import Words
+from keyfold.backends.triton.kernels.table_memory import LINES, Words
 from keyfold.backends.triton.kernels.views import Block, Extents
 from keyfold.backends.triton.launch.index import UNCHECKED, check_for, indices_for, record_keys, source_for
 from keyfold.backends.triton.launch.reducers import reducer_for, target_for
 from keyfold.backends.triton.launch.views import cover
 from keyfold.backends.triton.launch.workspace import nominal_limit, stretches, workspace_limit
 from keyfold.backends.triton.nvidia.shared import SPARE_BYTES
-from keyfold.backends.triton.runtime.recipe import Buffer, Constant, Recipe, Slot
+from keyfold.backends.triton.runtime.recipe import Buffer, Constant, Recipe, Slot, count, extent
 from keyfold.backends.triton.tuning import (
+    BANDED_RATIO,
+    CACHES,
+    COMMON_PROGRAMS,
+    COMMON_TERMS,
+    COMMON_THREADS,
     COPIES_BYTES,
     LONG_INDEX,
     NOMINAL_BYTES,
     ONE_WORD_ENTRIES,
+    OWNED_REGISTERS,
+    OWNED_TERMS,
+    OWNED_THREADS,
+    PRIVATE_TERMS,
     TABLE_THREADS,
 )
 from keyfold.core.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32, UINT64, DType
 from keyfold.core.spec import Spec, dense
-from keyfold.prepared.symbols import ceil_div, greatest, power_below
+from keyfold.prepared.symbols import ceil_div, greatest, least, power_below
 
 _ONES = Encoding("ones", None, INT32, 1, False)
 
@@ -83,7 +92,7 @@ def _record_common(
 ) -> None:
     sweep, check = _first_sweep(chip, spec, reducer, encoding, private), check_for(spec)
     if encoding is _ONES and spec.out == dense(INT64, spec.size):
-        recipe.call(torch.Tensor.zero_, out := Buffer(Slot.OUT, INT64))
+        recipe.call(torch.Tensor.zero_, out := Buffer(Slot.OUT, INT64, 0, spec.outputs))
         common = _table(spec, spec.outputs, None, _common_words(out, spec.outputs), _ONES)
         return _record_fill(recipe, chip, spec, common, sweep, check)
     wide = replace(encoding, word=INT64) if spec.entries >= LONG_INDEX else encoding
@@ -107,10 +116,10 @@ def _record_common(
 
 
 def _first_sweep(chip: Chip, spec: Spec, reducer: Reducer, encoding: Encoding, private: bool) -> Sweep:
-    _, block, _ = _cover(chip, spec, 4 * (TABLE_THREADS if private else chip.threads))
+    block = _block(chip, spec, 4 * TABLE_THREADS if private else COMMON_TERMS * COMMON_THREADS)
     sweep = Sweep(reducer, encoding, encoding.peaks, encoding.planes > 0, block, 0, measures=spec.measures)
     if not private:
-        return sweep
+        return replace(sweep, vector=block.columns)
     return _with_wide_loads(chip, spec, replace(sweep, words=_elements(chip, 2 * TABLE_THREADS)))
 
 
@@ -124,27 +133,52 @@ def _record_fill(
     first_key: int | None = None,
 ) -> None:
     """Fill the common table, by way of each program's own if the sweep has `words`."""
-    table, resources = common, {"warps": 1}
-    units = _cover(chip, spec, 4 * (TABLE_THREADS if first.words else chip.threads))[2]
+    block = first.block
+    units = (
+        ceil_div(spec.batch, block.batches)
+        * ceil_div(spec.entries, block.entries)
+        * ceil_div(spec.width, block.columns)
+    )
     if first.words:
         size = spec.outputs * first.encoding.cell_bytes
         copies = min(power_below(min(COPIES_BYTES, chip.table_bytes) // size), 32)
         resident = chip.cores * (2 if 2 * size * copies < chip.table_bytes else 1)
         # A program should have about as many terms as it has words to clear and flush, or more.
-        units = min(units, resident, ceil_div(spec.terms, size // 8 + 1))
+        units = least(units, resident, ceil_div(spec.terms, size // 8 + 1))
         units = greatest(units, ceil_div(2 * spec.terms, LONG_INDEX))  # but its own words may have 32 bits
-        table, shared = _own_table(recipe, chip, spec, first.encoding, spec.outputs, copies, units)
-        # Counts are bound by memory, which takes two programs on a core to keep busy.
-        resources = {
-            "warps": _warps(chip),
-            "shared_bytes": shared,
-            "registers": 64 if spec.src is None else 0,
-        }
-    extent = Buffer(Slot.ARG, UINT32) if spec.measures else None
+        own = _own_table(recipe, chip, spec, first.encoding, spec.outputs, copies, units)
+    else:
+        units = least(units, COMMON_PROGRAMS * chip.cores)
+    measured = Buffer(Slot.ARG, UINT32) if spec.measures else None
     for sweep in _split(first):
-        args = table, common, _entries(chip, spec, first_key), check, extent, sweep
-        recipe.launch(fill_table, units, *args, check=check, **resources)
+        if not first.words:
+            sweep = replace(sweep, is_cached=chip.has_shared and common.narrow and CACHES)
+        table, shared = own if first.words else _with_caches(common, sweep)
+        args = table, common, _entries(spec, first_key), check, measured, sweep
+        warps = ceil_div(TABLE_THREADS if first.words else COMMON_THREADS, chip.threads)
+        # It takes 1024 threads on a core to keep memory busy.
+        recipe.launch(
+            fill_table,
+            units,
+            *args,
+            check=check,
+            warps=warps,
+            shared_bytes=shared,
+            registers=64 if first.words else 65536 // COMMON_THREADS // COMMON_PROGRAMS // 8 * 8,
+        )
         check = UNCHECKED
+
+
+def _with_caches(common: Table, sweep: Sweep) -> tuple[Table, int]:
+    """The common table as a sweep writes it, and the shared memory that this takes."""
+    if not sweep.is_cached:
+        return common, 0
+    used = SPARE_BYTES
+    for name in ("peaks",) * (sweep.peaks and not sweep.sums) + ("sums",) * sweep.sums:
+        words = getattr(common, name)
+        used += LINES.value * (words.data.dtype.itemsize + 4)
+        common = common._replace(**{name: words._replace(cache=used)})
+    return common, used
 
 
 def owned_block(chip: Chip, spec: Spec, encoding: Encoding) -> Block | None:
@@ -155,7 +189,7 @@ def owned_block(chip: Chip, spec: Spec, encoding: Encoding) -> Block | None:
     if not chip.fits_tiles:  # rather more programs than idle cores
         fibers = min(fibers, spec.batch * spec.width // chip.cores)
     fibers = power_below(fibers)
-    room = _elements(chip, 4 * TABLE_THREADS)
+    room = _elements(chip, OWNED_TERMS * OWNED_THREADS)
     _, block, _ = cover(chip, spec.batch, max(spec.entries, spec.size), min(spec.width, fibers, 32), room)
     batches = min(block.batches, fibers // block.columns)
     return Block(batches, block.entries * (1 if chip.fits_tiles else block.batches // batches), block.columns)
@@ -166,8 +200,9 @@ def record_owned(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, encod
     assert block is not None
     if spec.in_place and spec.waits:
         record_keys(recipe, chip, spec, check)
-        recipe.await_check()
         check = UNCHECKED
+    if spec.in_place:
+        recipe.await_check()
     units = ceil_div(spec.batch, block.batches) * ceil_div(spec.width, block.columns)
     units = units if chip.has_shared else min(units, 2 * chip.cores)  # each has a table in the workspace
     table, shared = _own_table(
@@ -175,27 +210,32 @@ def record_owned(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, encod
     )
     sweeps = _split(
         Sweep(
-            reducer, encoding, encoding.peaks, encoding.planes > 0, block, _elements(chip, 2 * TABLE_THREADS)
+            reducer, encoding, encoding.peaks, encoding.planes > 0, block, _elements(chip, 2 * OWNED_THREADS)
         )
     )
-    args = target_for(spec, not spec.in_place), table, _entries(chip, spec), check, *[*sweeps, None][:2]
-    recipe.launch(fill_own_tables, units, *args, warps=_warps(chip), check=check, shared_bytes=shared)
-
-
-def _warps(chip: Chip) -> int:
-    return ceil_div(TABLE_THREADS, chip.threads)
+    args = target_for(spec, not spec.in_place), table, _entries(spec), check, *[*sweeps, None][:2]
+    recipe.launch(
+        fill_own_tables,
+        units,
+        *args,
+        warps=ceil_div(OWNED_THREADS, chip.threads),
+        registers=OWNED_REGISTERS,
+        check=check,
+        shared_bytes=shared,
+    )
 
 
 def _elements(chip: Chip, on_gpu: int) -> int:
     return chip.block if chip.fits_tiles else on_gpu
 
 
-def _cover(chip: Chip, spec: Spec, on_gpu: int) -> tuple[Extents, Block, int]:
-    return cover(chip, spec.batch, spec.entries, spec.width, _elements(chip, on_gpu))
+def _block(chip: Chip, spec: Spec, on_gpu: int) -> Block:
+    """A warp's worth of columns is as quick to read as more, and has fewer cells to keep in the cache."""
+    return cover(chip, spec.batch, spec.entries, least(spec.width, chip.threads), _elements(chip, on_gpu))[1]
 
 
-def _entries(chip: Chip, spec: Spec, first_key: int | None = None) -> Entries:
-    extents = _cover(chip, spec, 1)[0]
+def _entries(spec: Spec, first_key: int | None = None) -> Entries:
+    extents = Extents(count(spec.batch), spec.entries, extent(spec.width))
     return Entries(source_for(spec), indices_for(spec), extents, spec.size, first_key, spec.own_width > 1)
 
 
@@ -207,8 +247,8 @@ def _with_wide_loads(chip: Chip, spec: Spec, sweep: Sweep) -> Sweep:
     alike = all(each.entry == each.dtype.itemsize == itemsize for each in operands)
     if not alike or spec.width > 1 or sweep.block.batches > 1 or not (chip.has_shared or chip.fits_tiles):
         return sweep
-    each = 4 if spec.src else max(power_below(min(64 // itemsize, 32) // len(operands)), 4)
-    bulk = _cover(chip, spec, TABLE_THREADS * each)[1]
+    each = PRIVATE_TERMS if spec.src else max(power_below(min(64 // itemsize, 32) // len(operands)), 4)
+    bulk = _block(chip, spec, TABLE_THREADS * each)
     return replace(
         sweep, vector=min(chip.load_bytes // itemsize, each), bulk=bulk if bulk.batches == 1 else None
     )
@@ -216,14 +256,14 @@ def _with_wide_loads(chip: Chip, spec: Spec, sweep: Sweep) -> Sweep:
 
 def _split(sweep: Sweep) -> list[Sweep]:
     """Fixed point needs all peaks before any sum."""
-    if sweep.encoding.name != "scaled":
+    if not sweep.encoding.is_fixed:
         return [sweep]
-    return [replace(sweep, sums=False), replace(sweep, peaks=False)]
+    return [replace(sweep, sums=sweep.encoding.bands > 0), replace(sweep, peaks=False)]
 
 
 def _table(spec: Spec, cells: int, peaks: Words | None, sums: Words | None, encoding: Encoding) -> Table:
     narrow = cells * max(encoding.planes, 1) < 1 << 31
-    return Table(peaks, sums, cells, term_bits(spec.entries), narrow)
+    return Table(peaks, sums, None, cells, term_bits(spec.entries), narrow)
 
 
 def _lengths(encoding: Encoding, cells: int) -> list[tuple[DType | None, int]]:
@@ -231,7 +271,7 @@ def _lengths(encoding: Encoding, cells: int) -> list[tuple[DType | None, int]]:
 
 
 def _common_words(buffer: Buffer, length: int) -> Words:
-    return Words(buffer, Constant(0), length, tl.constexpr(1), element_type(buffer.dtype), True, False)
+    return Words(buffer, Constant(0), length, tl.constexpr(1), None, element_type(buffer.dtype), True, False)
 
 
 def _common_table(recipe: Recipe, spec: Spec, encoding: Encoding) -> tuple[Table, Buffer]:
@@ -241,8 +281,9 @@ def _common_table(recipe: Recipe, spec: Spec, encoding: Encoding) -> tuple[Table
         _common_words(recipe.scratch(dtype, n), n) if dtype else None
         for dtype, n in _lengths(encoding, spec.outputs)
     )
+    placing = recipe.scratch(INT32, 2) if encoding.bands else None
     memory = Buffer(Slot.WORKSPACE, UINT8, start, recipe.workspace - start)
-    return _table(spec, spec.outputs, peaks, sums, encoding), memory
+    return _table(spec, spec.outputs, peaks, sums, encoding)._replace(placing=placing), memory
 
 
 def _own_table(
@@ -263,6 +304,7 @@ def _own_table(
                 length * copies,
                 length,
                 tl.constexpr(copies),
+                None,
                 element_type(dtype),
                 False,
                 chip.has_shared,
@@ -300,12 +342,13 @@ def encoding_for(chip: Chip, spec: Spec, reducer: Reducer) -> Encoding | None:
         return Encoding("whole", None, first, (2 if reducer.kind == "halves" else 1) + hits, hits)
     words = 1 if first is FLOAT32 and spec.entries < ONE_WORD_ENTRIES else 2
     scaled = Encoding("scaled", UINT32, INT64, words + reducer.divides, reducer.divides)
-    windows = Encoding("windows", None, INT64, WINDOWS.value + 1 + hits, hits)
-    if first is not FLOAT32 or not 16 * spec.size <= spec.entries < 1 << 28:
+    bands, each = BANDS[first.itemsize]
+    banded = Encoding("banded", UINT32, INT64, words + bands * each + hits, hits, bands, each)
+    if spec.entries < BANDED_RATIO * spec.size:
         return scaled
     cells = spec.outputs if spec.batch * spec.width <= 16 else spec.size
-    only_scaled_fits = cells * scaled.cell_bytes <= NOMINAL_BYTES < cells * windows.cell_bytes
+    only_scaled_fits = cells * scaled.cell_bytes <= NOMINAL_BYTES < cells * banded.cell_bytes
     if only_scaled_fits:
         return scaled
-    fits = cells * windows.cell_bytes <= NOMINAL_BYTES
-    return windows if fits or spec.outputs * windows.cell_bytes <= nominal_limit(chip, spec) else scaled
+    fits = cells * banded.cell_bytes <= NOMINAL_BYTES
+    return banded if fits or spec.outputs * banded.cell_bytes <= nominal_limit(chip, spec) else scaled

@@ -28,7 +28,7 @@ def record_dots(recipe: Recipe, chip: Chip, spec: Spec) -> None:
         return record_keys(recipe, chip, spec, check)
     terms = min(power_of_two(spec.width), 4 * chip.threads)
     rows = max(chip.block // 2 // terms, 1)
-    tile = Tile(min(rows, power_of_two(pairs)) if chip.fits_tiles else rows, 1, terms)
+    tile = Tile(min(rows, power_of_two(pairs)) if chip.fits_tiles else rows, terms=terms)
     shape = Products(pairs, spec.batch, extent(spec.width))
     args = target_for(spec, True), source_for(spec), indices_for(spec), shape, check, reducer, tile
-    recipe.launch(dot_rows, ceil_div(pairs, tile.runs), *args, warps=1, check=check)
+    recipe.launch(dot_rows, ceil_div(pairs, tile.lanes), *args, warps=1, check=check)

@@ -32,6 +32,9 @@ _ADD64 = tl.constexpr(
 )
 _MAX32 = tl.constexpr("{ .reg .pred on; setp.ne.b32 on, $3, 0; @on red.shared.max.u32 [$1], $2; }")
 _MAX64 = tl.constexpr("{ .reg .pred on; setp.ne.b32 on, $3, 0; @on red.shared.max.u64 [$1], $2; }")
+_CLAIM = tl.constexpr(
+    "{ .reg .pred on; setp.ne.b32 on, $3, 0; mov.b32 $0, 0; @on atom.shared.cas.b32 $0, [$1], 0, $2; }"
+)
 _PUT32 = tl.constexpr("{ .reg .pred on; setp.ne.b32 on, $3, 0; @on st.shared.b32 [$1], $2; }")
 _PUT64 = tl.constexpr("{ .reg .pred on; setp.ne.b32 on, $3, 0; @on st.shared.b64 [$1], $2; }")
 _GET32 = tl.constexpr("{ .reg .pred on; setp.ne.b32 on, $3, 0; mov.b32 $0, $2; @on ld.shared.b32 $0, [$1]; }")
@@ -69,6 +72,13 @@ def add(from_end, slot, value, mask):
 @device_function
 def maximum(from_end, slot, value, mask):
     _access(_MAX32, _MAX64, from_end, slot, value, mask)
+
+
+@device_function
+def claim(from_end, slot, value, mask):
+    """Set the words of 32 bits that are still 0, and tell which now hold `value`."""
+    held = _access(_CLAIM, None, from_end, slot, value, mask)
+    return mask & ((held == 0) | (held == value))
 
 
 @device_function

@@ -1,8 +1,7 @@
-"""Runs a recipe. Every kernel is started by `launch`, from a compiled form that is kept with the step."""
+"""Compiles the kernels of a recipe, and runs it through Triton's launcher or its interpreter."""
 
 import functools
 import itertools
-import math
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +21,6 @@ from keyfold.backends import Unavailable
 from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.kernels.jit import INTERPRETING, element_type
 from keyfold.backends.triton.nvidia.binary import reserve_shared
-from keyfold.backends.triton.runtime.flag import flag_for
 from keyfold.backends.triton.runtime.recipe import (
     Buffer,
     Constant,
@@ -34,6 +32,7 @@ from keyfold.backends.triton.runtime.recipe import (
 )
 from keyfold.core import forks
 from keyfold.core.dtypes import DType
+from keyfold.core.errors import BadData
 from keyfold.core.spec import Buffers, Spec
 from keyfold.groups import Groups
 from keyfold.prepared.symbols import Symbol, present
@@ -41,15 +40,26 @@ from keyfold.prepared.symbols import Symbol, present
 Integers = Sequence[int]
 Runner = Callable[[Integers, Integers], None]  # takes a step's numbers, and the address of each slot
 _NAMED = [slot.name.lower() for slot in Slot if Slot.FLAG < slot < Slot.INDEX]
+_UNKNOWN = 1 << 60
 
 
 def run(recipe: Recipe, chip: Chip, spec: Spec, buffers: Sequence[Buffers]) -> None:
     """Run the steps on each set of buffers. Its numbers are data, so that it serves other lengths."""
     numbers = tuple(map(numbers_of, recipe.steps))
-    fixed = replace(recipe, steps=[_fixed(step) for step in recipe.steps])
-    arrays = tuple((*(getattr(each, name) for name in _NAMED), *each.indices) for each in buffers)
-    args = fixed, chip, spec.device, recipe.workspace, numbers, arrays, buffers[0].groups
+    plain = replace(recipe, steps=[fixed(step) for step in recipe.steps])
+    arrays = tuple(map(arrays_of, buffers))
+    args = plain, chip, spec.device, recipe.workspace, numbers, arrays, buffers[0].groups, spec.in_place
     buffers[0].lib.step(_start, *args, writes=spec.in_place)
+
+
+def arrays_of(buffers: Buffers) -> tuple[Any, ...]:
+    """From `Slot.OUT` on."""
+    return *(getattr(buffers, name) for name in _NAMED), *buffers.indices
+
+
+def longest_run(groups: Groups | None) -> int:
+    """At most."""
+    return _UNKNOWN if groups is None else groups._derived.get("longest run", _UNKNOWN)
 
 
 def _start(
@@ -59,52 +69,47 @@ def _start(
     workspace: int,
     numbers: Sequence[Integers],
     sets: Any,
-    groups: Groups | None = None,
+    groups: Groups | None,
+    in_place: bool,
 ) -> None:
     """On the current stream of `device`."""
     if device.type != "cpu" and device.index != torch.accelerator.current_device_index():
         with torch.accelerator.device_index(device.index):
-            return _start(recipe, chip, device, workspace, numbers, sets, groups)
-    longest_run = math.inf if groups is None else groups._derived.get("longest run", math.inf)
+            return _start(recipe, chip, device, workspace, numbers, sets, groups, in_place)
     if chip.admit:
         chip.admit([array for arrays in sets for array in arrays if array is not None])
-    flag, calls = flag_for(chip, device) if recipe.checked_after else None, []
+    flag = torch.zeros(1, dtype=torch.int32, device=device) if recipe.checked_after else None
+    passes, own, longest = [], dict(zip(recipe.steps, numbers, strict=True)), longest_run(groups)
     for arrays in sets:
-        memory = _allocate(workspace, device) if workspace else None
-        slots = (memory, None if flag is None else flag.word, *arrays)
+        slots = allocate(workspace, device) if workspace else None, flag, *arrays
         addresses = [0 if array is None else array.data_ptr() for array in slots]
-        calls.append((slots, addresses, (device.index, not functools.reduce(operator.or_, addresses) & 15)))
+        passes.append((slots, addresses, (device.index, not functools.reduce(operator.or_, addresses) & 15)))
 
-    def take_steps(first: int, stop: int | None) -> None:
-        for slots, addresses, variant in calls:
-            for step, own in zip(recipe.steps[first:stop], numbers[first:stop], strict=True):
-                if isinstance(step, LibraryCall):
-                    _call(step, own, slots)
-                elif step.least_run <= longest_run:
-                    launch(step, own, addresses, variant)
+    def take(steps: Sequence[Launch | LibraryCall]) -> None:
+        for (slots, addresses, variant), step in itertools.product(passes, steps):
+            if isinstance(step, LibraryCall):
+                call(step, own[step], slots)
+            elif step.least_run <= longest:
+                launch(step, own[step], addresses, variant)
 
-    early = recipe.writes_from
-    if flag is None:
-        take_steps(0, early := early or 0)
-    else:
-        # Whatever leaves the caller's arrays alone is queued behind the check, and runs during the wait.
-        try:
-            take_steps(0, recipe.checked_after)
-            flag.mark()
-            take_steps(recipe.checked_after, early := len(recipe.steps) if early is None else early)
-        except BaseException:
-            flag.abandon()
-            raise
-        flag.wait()
-    for step, (_, _, variant) in itertools.product(recipe.steps[early:], calls):
+    checking, preparing, writing = recipe.stages(in_place)
+    take(checking + preparing)
+    if flag is not None:
+        _wait(flag)
+    for step, (_, _, variant) in itertools.product(writing, passes):
         if isinstance(step, Launch) and variant not in step.runners:  # before any has written
             _runner(step, variant)
-    take_steps(early, None)
+    take(writing)
 
 
-def _allocate(workspace: int, device: torch.device) -> torch.Tensor:
+def _wait(flag: torch.Tensor) -> None:
+    if flag.item():
+        raise BadData
+
+
+def allocate(workspace: int, device: torch.device) -> torch.Tensor:
     """The allocator hands a freed workspace only to later work on this stream, so nothing need keep it."""
-    return torch.empty(workspace, dtype=torch.uint8, device=device)
+    return torch.empty(size=(workspace,), dtype=torch.uint8, device=device)
 
 
 def numbers_of(step: Launch | LibraryCall) -> tuple[int, ...]:
@@ -138,7 +143,7 @@ def bound(step: Any, numbers: Integers) -> Any:
     )
 
 
-def _fixed(step: Any) -> Any:
+def fixed(step: Any) -> Any:
     """The step in plain integers. Those that the compiler sees are pinned."""
 
     def pinned(leaf: Any) -> Any:
@@ -155,7 +160,7 @@ def _fixed(step: Any) -> Any:
     return step
 
 
-def _call(step: LibraryCall, numbers: Integers, slots: Sequence[Any]) -> None:
+def call(step: LibraryCall, numbers: Integers, slots: Sequence[Any]) -> None:
     """Each of its arguments is a `Buffer` or an integer."""
     following, args = iter(numbers[1:]).__next__, []
     for arg in step.args:
@@ -243,22 +248,31 @@ def options(step: Launch) -> dict[str, Any]:
 _binaries: dict[Any, Any] = {}
 
 
-def _compiled(step: Launch, device: int | None, aligned: bool) -> Runner:
+def loaded(step: Launch, device: int | None, aligned: bool, load: Callable[[Any], Any]) -> Any:
+    """What `load` makes of the step's compiled kernel, once for each device."""
     specialised = specialise(step, aligned)
     key = device, specialised, step.warps, step.registers, step.shared_bytes
-    binary = _binaries.get(key)
-    if binary is None:
+    if key not in _binaries:
         try:
             binary = triton.compile(source(*specialised), options=options(step))
             if step.shared_bytes:
                 reserve_shared(binary, step.shared_bytes)
-            binary._init_handles()  # Triton 3.6 builds a launcher in C here
+            # Two threads that get here must both use the one that stays: a dropped binary unloads its code.
+            _binaries.setdefault(key, load(binary))
         except (OSError, CalledProcessError, RuntimeError) as error:  # as where its cache cannot be written
             if isinstance(error, RuntimeError) and "C compiler" not in str(error):
                 raise
             raise Unavailable(f"Triton cannot compile here: {error}") from error
-        # Of two threads that get here, both must use the one that stays: a dropped binary unloads its code.
-        binary = _binaries.setdefault(key, binary)
+    return _binaries[key]
+
+
+def _with_handles(binary: Any) -> Any:
+    binary._init_handles()  # Triton 3.6 builds a launcher in C here
+    return binary
+
+
+def _compiled(step: Launch, device: int | None, aligned: bool) -> Runner:
+    binary = loaded(step, device, aligned, _with_handles)
     start, function, metadata = binary.run, binary.function, binary.packed_metadata
     current_stream = triton.runtime.driver.active.get_current_stream
     bind = _binder(step.args)

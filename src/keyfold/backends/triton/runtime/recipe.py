@@ -44,7 +44,11 @@ class Buffer:
     slot: int
     dtype: DType
     offset: int = 0  # in bytes
-    length: int = 0  # in elements; known only for a part of the workspace
+    length: int = 0  # in elements; known only for a part of the workspace, and for what is cleared
+
+    @property
+    def nbytes(self) -> int:
+        return self.length * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -60,11 +64,12 @@ class Constant:
 
 def extent(value: int) -> Constant | Multiple:
     """A width or a stride, with what the compiler can use: that it is 0 or 1, or else its divisibility."""
-    return (
-        Constant(value)
-        if value in (0, 1)
-        else Multiple(value, next(n for n in (16, 8, 4, 2, 1) if value % n == 0))
-    )
+    return Constant(value) if value in (0, 1) else Multiple(value, divisor_of(value))
+
+
+def divisor_of(value: int) -> int:
+    """The greatest power of two, up to 16, that divides it."""
+    return next(n for n in (16, 8, 4, 2, 1) if value % n == 0)
 
 
 def count(value: int) -> Constant | int:
@@ -130,3 +135,9 @@ class Recipe:
         """The steps from here on write to the caller's array, so they must not start before the verdict."""
         if self.writes_from is None:
             self.writes_from = len(self.steps)
+
+    def stages(self, in_place: bool) -> tuple[list[Launch | LibraryCall], ...]:
+        """The steps up to the verdict, those that may run while it is awaited, and those that may not."""
+        otherwise = self.checked_after if in_place else len(self.steps)
+        writes = max(otherwise if self.writes_from is None else self.writes_from, self.checked_after)
+        return self.steps[: self.checked_after], self.steps[self.checked_after : writes], self.steps[writes:]
