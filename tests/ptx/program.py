@@ -147,7 +147,7 @@ class Program:
     def _statement(self, text):
         if text.startswith(".reg"):
             self.declared |= set(re.findall(r"[%a-zA-Z_]\w*", text.split(None, 2)[2]))
-        if text.startswith((".reg", ".param", ".pragma")):
+        if text.startswith((".reg", ".param", ".pragma", ".local")):  # any use of local memory is unknown
             return
         negated, guard, opcode, rest = re.fullmatch(r"(?:@(!?)(\S+)\s+)?(\S+)\s*(.*)", text).groups()
         self.guard = 1
