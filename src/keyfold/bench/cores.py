@@ -1,9 +1,10 @@
-"""Scaling to more cores than the machine has, by a model: an upper bound, since nothing contends."""
+"""Scaling to many cores. A machine with fewer uses a model: an upper bound, since nothing contends."""
 
 import ctypes
 import heapq
 import statistics
 import time
+from contextlib import nullcontext
 from typing import Any
 
 import keyfold as kf
@@ -47,9 +48,9 @@ class Model:
 _model = Model()  # prepared calls keep its address
 
 
-def modelled(workload: Any, setup: Setup) -> Result:
-    """The plan for one thread, beside the plan for many with each launch's tasks dealt out among them."""
-    call = bound_keyfold(workload, setup, "numpy")
+def scaling(workload: Any, setup: Setup) -> Result:
+    """The plan for one thread, beside the plan for many. The model deals each launch's tasks out to them."""
+    call, is_real = bound_keyfold(workload, setup, "numpy"), setup.machine.threads >= CORES
 
     def seconds() -> float:
         _model.saved = 0
@@ -60,9 +61,10 @@ def modelled(workload: Any, setup: Setup) -> Result:
         return statistics.median([seconds() for _ in range(_UNTIMED + setup.pace.least_rounds)][_UNTIMED:])
 
     try:
-        with settings.changed(team=_model.team):
+        with nullcontext() if is_real else settings.changed(team=_model.team):
             one, many = median(1), median(CORES)
     finally:
         kf.set_num_threads(setup.machine.threads)
-    figures = [Figure("one core", one, "s"), Figure("modelled", many, "s"), Figure("gain", one / many, "x")]
+    label = "measured" if is_real else "modelled"
+    figures = [Figure("one core", one, "s"), Figure(label, many, "s"), Figure("gain", one / many, "x")]
     return Result(workload=repr(workload), figures=figures)

@@ -275,7 +275,7 @@ FAMILIES = (
     Family("Dask", _dask),
     Family("Start-up", _start_up, resources.start_up),
     Family("First calls", lambda s: iter([("twenty", None)] * s.on_host), resources.first_calls),
-    Family(f"{cores.CORES} cores", _many_cores, cores.modelled),
+    Family(f"{cores.CORES} cores", _many_cores, cores.scaling),
     Family("Growth", _growth, resources.growth),
     Family("Memory", _memory, resources.extra_memory),
     Family("Sweep", sweep, default=False),

@@ -330,6 +330,9 @@ def _plan_runs(spec: Spec, threads: int, reason: str) -> Plan:
         if spec.exact
         else 16,
     )
+    if is_plain and sums_in_single(spec) and not _lies_apart(spec.src, spec.out, spec.base, spec.weights):
+        # A sum needs few registers for its terms, so it may take half as many again to save a pass.
+        lanes += lanes // 2 * (ceil_div(spec.width, lanes + lanes // 2) < ceil_div(spec.width, lanes))
     # Heads of one row are read together; batches that lie apart are not.
     batches = spec.batch if abs(spec.src.batch) <= abs(spec.src.entry) else 1
     tile = least(spec.width, lanes * ceil_div(2048, lanes))
