@@ -9,13 +9,21 @@ from keyfold.backends.triton.kernels.index import KeyStore
 from keyfold.backends.triton.kernels.reducers import Reducer
 from keyfold.backends.triton.kernels.sort import Runs
 from keyfold.backends.triton.kernels.table_encoding import Encoding
+from keyfold.backends.triton.kernels.views import Block
 from keyfold.backends.triton.launch import pairwise, segmented, sort, table, take
 from keyfold.backends.triton.launch.index import UNCHECKED, check_for, record_bounds, record_keys
 from keyfold.backends.triton.launch.reducers import reducer_for
 from keyfold.backends.triton.launch.table import encoding_for
 from keyfold.backends.triton.launch.views import view
 from keyfold.backends.triton.runtime.recipe import Recipe, Slot
-from keyfold.backends.triton.tuning import MID_TERMS, MOST_ENTRIES, NOMINAL_BYTES, SHORT_FIBER, SMALL_TABLE
+from keyfold.backends.triton.tuning import (
+    FEW_TERMS,
+    MID_TERMS,
+    MOST_ENTRIES,
+    NOMINAL_BYTES,
+    SHORT_FIBER,
+    SMALL_TABLE,
+)
 from keyfold.core.spec import Spec
 
 STRATEGIES = ("pairwise", "owned", "private", "atomic", "sort")
@@ -87,7 +95,7 @@ def _choose(spec: Spec, chip: Chip, encoding: Encoding | None, forced: str | Non
         ),
         "owned": (
             owned,
-            tabled and (spec.entries <= SHORT_FIBER or spec.batch * spec.width >= chip.cores // 2),
+            tabled and owned and _owning_wins(spec, chip, owned),
             "a program takes whole fibers and keeps their table to itself, so one launch does everything",
         ),
         "private": (
@@ -114,10 +122,17 @@ def _table_wins(spec: Spec, encoding: Encoding) -> bool:
         return False
     small = (
         spec.entries <= SHORT_FIBER
-        and spec.terms <= 1 << 21
+        and spec.terms <= FEW_TERMS
         and spec.size * encoding.cell_bytes <= NOMINAL_BYTES
     )
     return small or spec.terms <= MID_TERMS or spec.batch * spec.width <= 4 * spec.fibers
+
+
+def _owning_wins(spec: Spec, chip: Chip, block: Block) -> bool:
+    """One launch is worth more than idle cores or reads of single columns, but only in a small call."""
+    if spec.entries <= SHORT_FIBER and spec.terms <= FEW_TERMS:
+        return True
+    return spec.batch * spec.width >= chip.cores // 2 and block.columns >= min(spec.width, 8)
 
 
 def _record_empty(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer) -> None:

@@ -15,7 +15,7 @@ WIDE_WARPS = 4
 RUN_REGISTERS = 0
 BANDED_RATIO = 8
 COMMON_THREADS = 256
-COMMON_TERMS = 4
+COMMON_TERMS = 2
 COMMON_PROGRAMS = 4
 CACHES = True
 OWNED_THREADS = 512
@@ -33,4 +33,5 @@ ONE_WORD_ENTRIES = 1 << 22
 LONG_INDEX = 1 << 31  # entries that a signed word of 32 bits cannot count
 
 SHORT_FIBER = 1 << 14  # entries that one program sweeps in about the time of a launch
+FEW_TERMS = 1 << 21
 SMALL_TABLE = 1 << 20  # cells

@@ -90,7 +90,14 @@ def _spread(BLOCK: tl.constexpr, IS_SCALAR: tl.constexpr):
     none = tl.full((1, 1, 1), 0, tl.int32)
     b = at // (BLOCK.entries * BLOCK.columns) if BLOCK.batches > 1 else none
     j = at // BLOCK.columns if BLOCK.columns > 1 else at
-    return b, j % BLOCK.entries if BLOCK.batches > 1 else j, at % BLOCK.columns if BLOCK.columns > 1 else none
+    c = at % BLOCK.columns if BLOCK.columns > 1 else none
+    return b, j % BLOCK.entries if BLOCK.batches > 1 else j, c
+
+
+@device_function
+def _within(place, length):
+    """For places in a tile. In 32 bits, they take half the registers."""
+    return place < tl.minimum(length, 1 << 30).to(tl.int32)
 
 
 @device_function
@@ -159,8 +166,11 @@ def _sweep_tiles(table, entries, unit, last, begin, stop, lowest, WHOLE: tl.cons
         fibers = tl.where(units_across(entries.extents, BLOCK) > 1, unit // along, 0)
         first_batch, first_column = _locate_fibers(fibers, entries.extents, BLOCK)
         b, j, c = _spread(BLOCK, VECTOR == 1)
-        b, j, c = first_batch + b, begin + (unit - fibers * along) * BLOCK.entries + j, first_column + c
-        rows = (b < entries.extents.batch) & (tl.full(j.shape, 1, tl.int1) if WHOLE else j < stop)
+        first = begin + (unit - fibers * along) * BLOCK.entries
+        rows = _within(b, entries.extents.batch - first_batch) & (
+            tl.full(j.shape, 1, tl.int1) if WHOLE else _within(j, stop - first)
+        )
+        b, j, c = first_batch + b, first + j, first_column + c
         key, kept, bad = _read_keys(entries, b, j, c, rows)
         cell = b * entries.size * step + (c * entries.size + key if SWEEP.by_fiber else c + key * step)
         outliers = _add_tile(table, entries, b, j, c, rows, cell, kept, lowest, SWEEP)
@@ -281,7 +291,7 @@ def _sweep_fibers(table, entries, b, j, c, origin, lowest, SWEEP: tl.constexpr):
     found = tl.full(j.shape, 0, tl.int32)
     done = entries.size * 0
     while done < entries.extents.entries:
-        rows = (b < entries.extents.batch) & (done + j < entries.extents.entries)
+        rows = (b < entries.extents.batch) & _within(j, entries.extents.entries - done)
         key, kept, bad = _read_keys(entries, b, done + j, c, rows)
         cell = origin + key * SWEEP.block.columns
         outliers = _add_tile(table, entries, b, done + j, c, rows, cell, kept, lowest, SWEEP)
@@ -316,7 +326,7 @@ def fill_own_tables(target, table, entries, check, FIRST: tl.constexpr, SECOND: 
         done = entries.size * 0
         while done < entries.size:
             row = done + j
-            mask = (b < entries.extents.batch) & (row < entries.size) & (c < entries.extents.width)
+            mask = (b < entries.extents.batch) & _within(j, entries.size - done) & (c < entries.extents.width)
             cell = origin + row * BLOCK.columns
             state = read_state(table, cell, lowest, entries.source, b, c, mask, REDUCER, ENCODING)
             finish(target, b, row, c, state, None, mask, REDUCER)
