@@ -71,6 +71,7 @@ class Device(threading.local):
         return compiled
 
     def _load(self, name, code, shared, device):
+        assert shared <= _MOST_SHARED, "more shared memory than the card has"
         kernel = SimpleNamespace(
             name=name, text=self.edit(self.texts.get(code, "")), shared=shared, program=None
         )

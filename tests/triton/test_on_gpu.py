@@ -99,6 +99,17 @@ def test_no_wait_and_capture_in_a_graph(name):
         assert _same_bits(result, QUIET[name](index, src, groups))
 
 
+def test_a_call_that_is_captured_after_one_other_launches_no_more(monkeypatch):
+    (index, src, _), launches = _inputs(), []
+    watch(monkeypatch, "cuLaunchKernel", 11, lambda *words: launches.append(words))
+    target = src[:99].clone()
+    kf.index_add_(target, 0, index, src, invalid="skip")
+    once = len(launches)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        kf.index_add_(target, 0, index, src, invalid="skip")
+    assert len(launches) == 2 * once
+
+
 def test_a_checked_call_waits_only_for_its_own_event(monkeypatch):
     (index, src, _), waits = _inputs(), []
     watch(monkeypatch, "cuEventSynchronize", 1, waits.append)

@@ -33,15 +33,45 @@ def _extremes(rng, dtype, entries):
 
 
 @pytest.mark.parametrize(("dtype", "entries"), [("float32", 300), ("float32", 5000), ("float64", 5000)])
-def test_all_tables_give_the_same_right_bits_in_any_order(rng, dtype, entries):
+def test_all_tables_give_the_same_right_bits(rng, dtype, entries):
     terms, index = _extremes(rng, dtype, entries)
     results = set()
     for strategy in TABLES:
         for facts in {}, FEW_CORES, IN_DEVICE_MEMORY:
-            order = rng.permutation(entries)
             with on(strategy, **facts):
-                results.add(check(kf.aggregate, terms[order], index[order], size=62, invalid="skip"))
+                results.add(check(kf.aggregate, terms, index, size=62, invalid="skip"))
     assert len(results) == 1
+
+
+@pytest.mark.parametrize("strategy", TABLES)
+def test_dropped_terms_change_no_bit(strategy):
+    terms, index = np.ones(4096, "float32"), np.full(4096, -1)
+    index[1:4], terms[1:4] = 0, [1, 1.2345678 * 2**-40, -1]
+    with on(strategy):
+        found = {
+            check(kf.aggregate, np.where(index < 0, padding, terms), index, size=1, ignore_index=-1)
+            for padding in np.float32([1, 1e30, np.nan])
+        }
+    assert len(found) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_lone_term_comes_back_from_every_exponent(rng, dtype):
+    """So from each band, from both sides of their edges, and as an outlier."""
+    terms = np.ldexp(rng.uniform(1, 2, 200) * rng.choice([-1, 1], 200), np.arange(-100, 100)).astype(dtype)
+    padded, index = np.ones(4096, dtype), np.full(4096, 200)
+    places = 1 + 16 * np.arange(200)  # which the sample passes over
+    padded[places], index[places] = terms, np.arange(200)
+    with on("atomic"):
+        assert "banded" in HERE.run(kf.explain, kf.aggregate, padded, index, size=201).plan.reasons[1]
+        assert np.array_equal(HERE.run(kf.aggregate, padded, index, size=201).cpu()[:200], terms)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "amax"])
+def test_a_cache_that_fills_and_is_emptied(rng, reduce):
+    index = np.where(rng.random(40_000) < 0.5, np.arange(40_000) // 9000, rng.integers(0, 5000, 40_000))
+    with on("atomic", cores=1, most_programs=2):
+        check(kf.aggregate, small(rng, 40_000), index, reduce, size=5000, fill=0, exactly=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

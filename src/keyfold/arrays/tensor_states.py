@@ -152,6 +152,8 @@ def conditions(array: Tensor, name: str, name_of: Callable[[Any], str]) -> list[
         return []
     if type(array).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return []
+    if array.is_cuda and torch.cuda.is_current_stream_capturing():  # a recording may repeat some launches
+        return []
     sets = (
         torch._C._dispatch_keys(array),
         torch._C._dispatch_tls_local_include_set(),

@@ -109,15 +109,14 @@ def _locate_fibers(unit, extents, BLOCK: tl.constexpr):
 
 @device_function
 def _sample(table, entries, SWEEP: tl.constexpr):
-    """The lowest exponent of the bands. Every program finds the same."""
+    """The lowest exponent of the bands. Every program finds the same, whatever dropped terms hold."""
     REDUCER: tl.constexpr = SWEEP.reducer
     ENCODING: tl.constexpr = SWEEP.encoding
     turn = tl.arange(0, _SAMPLE)[None, :, None].to(tl.int64)
     b, c = turn * 7919 % entries.extents.batch, turn * 7907 % entries.extents.width
     j = turn * entries.extents.entries // _SAMPLE
-    return place_bands(
-        table, read_states(entries.source, b, j, c, turn >= 0, turn >= 0, REDUCER)[0], ENCODING
-    )
+    _, kept, _ = read_key(entries.indices, None, b, j, c if entries.by_element else j * 0, turn >= 0)
+    return place_bands(table, read_states(entries.source, b, j, c, kept, kept, REDUCER)[0], ENCODING)
 
 
 @device_function

@@ -18,11 +18,12 @@ from keyfold.backends.triton.nvidia import flags
 from keyfold.backends.triton.runtime import launcher
 from keyfold.backends.triton.runtime.recipe import Buffer, Launch, LibraryCall, Multiple, Recipe, Slot
 from keyfold.core.spec import Buffers, Spec
-from keyfold.prepared.recording import effects
-from keyfold.prepared.symbols import Symbol
+from keyfold.prepared.recording import DIRECT, effects
+from keyfold.prepared.symbols import Symbol, Unrecordable
 
 Command = tuple[int, ...]
 _Unary = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+_MOST_RECORDED = 40  # steps; a tape would run out of room half-way through many more
 _SCRATCH = 0, 0  # Triton gives each kernel two more pointers, which none of keyfold's uses
 
 
@@ -40,6 +41,8 @@ def serves(chip: Chip, device: torch.device) -> bool:
 def run(recipe: Recipe, chip: Chip, spec: Spec, buffers: Sequence[Buffers]) -> None:
     """As `launcher.run`. All is compiled, allocated and compared before a flag is taken."""
     lib, device, groups = buffers[0].lib, spec.device, buffers[0].groups
+    if effects.get() is not DIRECT and len(recipe.steps) * len(buffers) > _MOST_RECORDED:
+        raise Unrecordable
     skips = groups is not None and any(isinstance(each, Launch) and each.least_run for each in recipe.steps)
     longest_run = lib.step(launcher.longest_run, groups) if skips else None
     passes = []
@@ -133,12 +136,13 @@ def _loaded(step: Launch, device: int, aligned: bool) -> _Kernel:
         function = utils.load_binary(binary.name, binary.kernel, facts.shared, device)[1]
         return _Kernel(function, 32 * facts.num_warps, facts.shared)
 
-    # Triton compiles for the current context's device, and loads into that context.
-    _check(_Unary(_function("cuCtxPushCurrent_v2"))(_context(device)))
-    try:
-        return launcher.loaded(step, device, aligned, load)
-    finally:
-        _Unary(_function("cuCtxPopCurrent_v2"))(ctypes.byref(ctypes.c_void_p()))
+    # Triton compiles for PyTorch's current device, and loads into the current context.
+    with torch.accelerator.device_index(device):
+        _check(_Unary(_function("cuCtxPushCurrent_v2"))(_context(device)))
+        try:
+            return launcher.loaded(step, device, aligned, load)
+        finally:
+            _Unary(_function("cuCtxPopCurrent_v2"))(ctypes.byref(ctypes.c_void_p()))
 
 
 @functools.cache
