@@ -85,6 +85,9 @@ COMPOSED = {
         for how in ("count", "first", "last", "var", "median", "logsumexp")
     },
     "exact": lambda src, index: kf.aggregate(src, index, "mean", fill=0, exact=True),
+    "exact with weights": lambda src, index: kf.aggregate(src, index, weights=index / 4, exact=True),
+    "exact counts": lambda src, index: kf.bincount(index, src[:, 0], exact=True),
+    "gathered": lambda src, index: kf.aggregate(src, index, "last", gather=index.flip(0), fill=0),
     "cumsum": lambda src, index: kf.cumsum(src, index),
     "keys": lambda src, index: kf.aggregate(index, kf.group_by(src[:, 0])),
     "an index": lambda src, index: kf.aggregate(index, src[:, 0], size=99),

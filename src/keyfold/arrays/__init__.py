@@ -8,7 +8,7 @@ import numpy as np
 
 from keyfold.arrays import ndarrays
 from keyfold.arrays.layout import Fields, Layout, Shape, without_repeats
-from keyfold.core.dtypes import DType
+from keyfold.core.dtypes import BY_NAME, DType
 
 Array: TypeAlias = Any  # a NumPy array or a tensor; PyTorch is optional, so its type cannot be named
 
@@ -121,3 +121,12 @@ def is_array(value: Any) -> bool:
 def unbroadcast(array: Array) -> Array:
     """The view of `array` in which every axis that only repeats has length one."""
     return without_repeats(array, library(array).layout(array).strides)
+
+
+def moved(move: Callable[..., Array], *arrays: Array) -> Array:
+    """`move(*arrays)`, which only copies their elements. PyTorch lacks some such for wide unsigned types."""
+    lib = library(arrays[0])
+    dtype = lib.dtype_of(arrays[0])
+    if dtype.kind != "u" or not is_tensor(arrays[0]):
+        return move(*arrays)
+    return lib.reinterpret(move(*(lib.reinterpret(each, BY_NAME[dtype.name[1:]]) for each in arrays)), dtype)

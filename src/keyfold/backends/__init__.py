@@ -22,7 +22,7 @@ class Backend(Protocol):
     PROVES_SUMS: bool  # see `Spec.exact`
     TALLIES: bool  # it has the reduction "tally"
     SPREADS: bool  # it has the kind "spread"
-    SUMMARISES: bool  # it has variances, quantiles of runs, and the kinds "summary" and "cumsum"
+    HAS_STATISTICS: bool  # variances, quantiles of runs, numbering, and the kinds "summary" and "cumsum"
     KEEPS_EXPONENTS: bool  # a floating product with `return_arg` gives a mantissa and a power of two
 
     def plan(self, spec: Spec) -> Any:

@@ -99,19 +99,19 @@ def _composition(backend: Backend, problem: Scatter) -> Callable[..., Any] | Non
     facts = REDUCTIONS[problem.reduce]
     if facts.counts or facts.by_position:
         return statistics.count if facts.counts else statistics.end
-    if facts.deviates and not backend.SUMMARISES:
+    if facts.deviates and not backend.HAS_STATISTICS:
         return statistics.deviation
     if not facts.ranks:
         return None
     if problem.gather or problem.weights is not None or not isinstance(problem.index.values, Groups):
         return statistics.in_runs
-    return None if backend.SUMMARISES else statistics.quantile_by_sorting
+    return None if backend.HAS_STATISTICS else statistics.quantile_by_sorting
 
 
 def _may_share_a_pass(backend: Backend, problem: Scatter) -> bool:
     """Whether it is a plain statistic of single numbers, with enough terms to pay for a table."""
     facts, index, src = REDUCTIONS[problem.reduce], problem.index, problem.src
-    if not backend.SUMMARISES or settings.current.get().strategy or facts.ranks or facts.by_position:
+    if not backend.HAS_STATISTICS or settings.current.get().strategy or facts.ranks or facts.by_position:
         return False
     if src.ndim > 1 or problem.gather or problem.weights is not None:
         return False
@@ -144,7 +144,7 @@ def _in_one_pass(lib: Library, backend: Backend, scatters: list[Scatter]) -> lis
 
 
 def _cumsum(lib: Library, backend: Backend, problem: Cumsum) -> Array:
-    if not backend.SUMMARISES:
+    if not backend.HAS_STATISTICS:
         return lib.step(statistics.cumsum_by_doubling, _unforced, problem)
     if problem.index.size > _SPARSE_RATIO * problem.index.entries() + 1:
         return lib.step(statistics.compact_cumsum, _unforced, problem)

@@ -6,16 +6,27 @@ those outputs are made again.
 
 import math
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from keyfold.arrays import Array, library
+from keyfold.arrays import Array, library, moved
 from keyfold.core import states
 from keyfold.core.dtypes import BOOL, INT64
 from keyfold.core.errors import diagnose
-from keyfold.core.problem import Dots, Fresh, Histogram, Index, Ravel, Scatter, Take, keys_of, own_index
-from keyfold.core.states import Solver
+from keyfold.core.problem import (
+    Dots,
+    Fresh,
+    Histogram,
+    Index,
+    Ravel,
+    Scatter,
+    Solver,
+    Take,
+    keys_of,
+    own_index,
+)
 
 _BLOCK_TERMS = 1 << 20  # that are taken apart at a time, each into some ten int64; or one column, if more
 _COPY_RATIO = 4  # outputs for each element of an index, up to which copying all costs less than sorting
@@ -62,8 +73,11 @@ def mended(solve: Solver, problem: Scatter, out: Array, unsure: Array) -> Array:
         array = _along(array, dim)
         array = lib.broadcast(array, (array.shape[0], *view.shape[1:]))
         if elementwise:
-            return array[xp.unravel_index(places % math.prod(array.shape), array.shape)][:, None]
-        return array[(places[:, None] % len(array), *_fibers(view, columns))].reshape(len(places), -1)
+            return moved(itemgetter(xp.unravel_index(places % math.prod(array.shape), array.shape)), array)[
+                :, None
+            ]
+        where = places[:, None] % len(array), *_fibers(view, columns)
+        return moved(itemgetter(where), array).reshape(len(places), -1)
 
     step = max(_BLOCK_TERMS // len(entries), 1)
     for start in range(0, 1 if elementwise else math.prod(view.shape[1:]), step):

@@ -4,8 +4,9 @@ All arrays of a problem are of one library and on one device, with any strides. 
 been checked; the values of the indices have not. Nothing changes a problem once it is made.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from keyfold.arrays import Array, Shape
 from keyfold.core.dtypes import DType
@@ -171,6 +172,7 @@ class Group:
 
 
 Problem: TypeAlias = Scatter | Summary | Cumsum | Take | Softmax | Dots | Histogram | Ravel | Extent | Group
+Solver: TypeAlias = Callable[[Problem], Any]
 
 
 def own_index(keys: Array, size: int, exact: bool = False) -> Index:

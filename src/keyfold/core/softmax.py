@@ -13,7 +13,7 @@ from keyfold.arrays import Array, Library, library
 from keyfold.arrays.layout import is_dense, replace_axis
 from keyfold.core.axes import around
 from keyfold.core.dtypes import BOOL
-from keyfold.core.problem import Fresh, Index, Problem, Scatter, Softmax, Take, keys_of
+from keyfold.core.problem import Fresh, Index, Scatter, Softmax, Solver, Take, keys_of
 
 
 def _shifted(xp: Any, level: Any, x: Any) -> Any:
@@ -44,12 +44,11 @@ FORMULAS = {
     "slope": Formula(_slope, 0),
 }
 
-Solve = Callable[[Problem], Any]
 # Takes the groups' values, the formula's name, the entries' arrays, and whether the first may be overwritten.
 Spread = Callable[[Take, str, tuple[Array, ...], bool], Array]
 
 
-def normalize(lib: Library, solve: Solve, spread: Spread, problem: Softmax) -> Array:
+def normalize(lib: Library, solve: Solver, spread: Spread, problem: Softmax) -> Array:
     src, dim, index = _dense(lib, problem.src), problem.dim, problem.index
     if index.is_elementwise and not around(dim, src.shape).suit(lib.layout(index.values)):
         index = replace(index, values=lib.copy(index.values))
@@ -67,7 +66,7 @@ def normalize(lib: Library, solve: Solve, spread: Spread, problem: Softmax) -> A
     return spread(reduced(terms, checked, reduce), last, (terms,), True)
 
 
-def spread_by_operators(solve: Solve, take: Take, formula: str, operands: tuple[Array, ...]) -> Array:
+def spread_by_operators(solve: Solver, take: Take, formula: str, operands: tuple[Array, ...]) -> Array:
     lib, index, (compute, dropped) = library(take.src), take.index, FORMULAS[formula]
     result = compute(lib.xp, solve(take), *operands)
     shape = replace_axis(keys_of(index).shape if index.is_elementwise else (1,) * result.ndim, take.dim, 1)

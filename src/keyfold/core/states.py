@@ -18,17 +18,18 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from keyfold import backends
-from keyfold.arrays import Array, library
+from keyfold.arrays import Array, library, moved
 from keyfold.core import digits, moments, statistics
 from keyfold.core.dtypes import COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
-from keyfold.core.problem import Fresh, Scatter, Take, held_array, own_index
+from keyfold.core.problem import Fresh, Scatter, Solver, Take, held_array, own_index
 from keyfold.core.reductions import REDUCTIONS, accumulator_type, fill_is_identity, on_type
-from keyfold.core.statistics import Solver, result_of, term_of
+from keyfold.core.statistics import result_of, term_of
 
 State: TypeAlias = dict[Any, Array]
 
@@ -272,7 +273,7 @@ def finished(solve: Solver, like: Scatter, state: State) -> Array:
         )
     else:
         out = _across(solve, _factors(state, facts.divides), facts.merge, result)
-    return lib.xp.where(counts > 0, out, lib.scalar(out, fill, result))
+    return moved(partial(lib.xp.where, counts > 0), out, lib.scalar(out, fill, result))
 
 
 def _factors(state: State, divides: bool) -> list[Array]:

@@ -1,13 +1,13 @@
 """Statistics made of other problems: `count`, `first` and `last` everywhere, and the rest on devices."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from keyfold.arrays import Array, library
+from keyfold.arrays import Array, library, moved
 from keyfold.arrays.layout import replace_axis
 from keyfold.core import quantiles
 from keyfold.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, integer_like, position_type
@@ -16,17 +16,15 @@ from keyfold.core.problem import (
     Fresh,
     Group,
     Index,
-    Problem,
     Ravel,
     Scatter,
+    Solver,
     Take,
     keys_of,
     own_index,
 )
 from keyfold.core.reductions import REDUCTIONS, accumulator_type, on_type, term_type
 from keyfold.groups import Groups
-
-Solver: TypeAlias = Callable[[Problem], Any]
 
 
 def result_of(problem: Scatter) -> DType:
@@ -68,7 +66,7 @@ def with_terms(solve: Solver, problem: Scatter) -> Scatter:
 def _filled(problem: Scatter, values: Array, is_hit: Array) -> Array:
     lib, target = library(values), problem.target
     values = lib.cast(values, target.dtype)
-    return lib.xp.where(is_hit, values, lib.scalar(values, target.fill, target.dtype))
+    return moved(partial(lib.xp.where, is_hit), values, lib.scalar(values, target.fill, target.dtype))
 
 
 def counts(solve: Solver, problem: Scatter) -> Array:

@@ -2,9 +2,11 @@
 
 import itertools
 import math
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
-from keyfold.arrays import Array, Library, is_tensor
+from keyfold.arrays import Array, Library, moved
 from keyfold.core.dispatch import solve
 from keyfold.core.dtypes import INT64, UINT64, keeps_kind
 from keyfold.core.errors import diagnose
@@ -181,8 +183,10 @@ def _at_joint(lib: Library, view: Array, keys: list[Index], src: Array, reduce: 
     touched = lib.xp.unique(flat_keys[flat_keys >= 0])
     where = lib.xp.unravel_index(touched, sizes)
     slots = lib.xp.where(flat_keys < 0, -1, lib.xp.searchsorted(touched, flat_keys))
-    if is_tensor(view) and lib.dtype_of(view).kind == "u":  # PyTorch indexes no unsigned type beyond a byte
-        signed = view.view(getattr(lib.xp, f"int{8 * view.itemsize}"))
-        signed[where] = reduce_into(signed[where].view(view.dtype), slots).view(signed.dtype)
-    else:
-        view[where] = reduce_into(view[where], slots)
+    rows = reduce_into(moved(itemgetter(where), view), slots)
+    moved(partial(_put, where), view, rows)
+
+
+def _put(where: tuple[Array, ...], target: Array, rows: Array) -> Array:
+    target[where] = rows
+    return target

@@ -56,7 +56,7 @@ def _group_by(keys: Sequence[Any]) -> Groups:
 
 
 def _has_kernels(lib: Library, like: Array) -> bool:
-    return getattr(backends.select(lib.device_type(like)), "SUMMARISES", False)
+    return getattr(backends.select(lib.device_type(like)), "HAS_STATISTICS", False)
 
 
 def _read(lib: Library, like: Array, value: Any, name: str) -> Keys:

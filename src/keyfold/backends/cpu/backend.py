@@ -16,7 +16,7 @@ from keyfold.core.spec import Buffers, Spec
 __all__ = ["NAME", "guess_length", "plan", "run"]
 
 NAME = "cpu"
-PROVES_SUMS = TALLIES = SPREADS = SUMMARISES = KEEPS_EXPONENTS = True
+PROVES_SUMS = TALLIES = SPREADS = HAS_STATISTICS = KEEPS_EXPONENTS = True
 
 
 def plan(spec: Spec) -> Plan:

@@ -20,7 +20,7 @@ from keyfold.core.errors import MAX_SIZE, BadData
 from keyfold.core.spec import Buffers, Spec
 
 NAME = "triton"
-PROVES_SUMS = TALLIES = SPREADS = SUMMARISES = KEEPS_EXPONENTS = False
+PROVES_SUMS = TALLIES = SPREADS = HAS_STATISTICS = KEEPS_EXPONENTS = False
 
 
 def plan(spec: Spec) -> Plan:
