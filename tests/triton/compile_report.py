@@ -98,7 +98,7 @@ def main(name):
             code, packed, args = driver.launches[-1]
             binary = next(each for each in launcher._binaries.values() if each.function is code)
             entry = {"case": case, "kernel": binary.name, "passed": numbers_in(args), "asserts": step.asserts}
-            entry |= {"shared": packed[2], "tables": step.shared_bytes}
+            entry |= {"shared": packed[2], "tables": step.shared_bytes, "limited": step.registers > 0}
             report.append(entry | (nvidia_facts(binary) if name == "sm_90" else amd_facts(binary)))
     print(json.dumps(report))
 

@@ -38,7 +38,7 @@ def test_nvidia():
     assert _with(bulk, r"^ld\.global.*\.(v4\.b32|v2\.b64)$") >= set(STREAMING)
     assert _with(report, r"^red\.shared\.add") >= {"counts of bytes", "counts that fill the chip", "columns"}
     for entry in report:
-        assert not entry["spilled"], entry
+        assert entry["spilled"] <= 32 * entry["limited"], entry
         assert entry["registers"] <= (100 if entry["case"] == "sums into a million" else 255), entry
         assert entry["passed"] == entry["parameters"], entry
         assert entry["tables"] <= entry["shared"] <= entry["tables"] + 26 * 1024, entry

@@ -7,24 +7,20 @@ SPARSE_RATIO = 2  # outputs for each entry, beyond which runs are sparse
 MOST_SLICES = 32  # of a sort; each takes about ten launches
 LEAST_BLOCK = 32  # columns of gathered rows that are reduced at once, however little workspace there is
 
+# Terms of a run that a thread has in flight. With 8, registers left too few threads on an H100.
 UNROLL = 4
-STATE_BYTES = 16
-LEAST_VECTOR = 2
+# Rows that cannot be read in vectors take a warp each, with up to this many columns a thread.
 MOST_REPEATS = 4
-WIDE_WARPS = 4
-RUN_REGISTERS = 0
-BANDED_RATIO = 8
-COMMON_THREADS = 256
-COMMON_TERMS = 2
-COMMON_PROGRAMS = 4
-CACHES = True
-OWNED_THREADS = 512
-OWNED_TERMS = 4
-OWNED_REGISTERS = 0
-MID_TERMS = 1 << 24
-PRIVATE_TERMS = 4
+WIDE_WARPS = 4  # of a program, where a row needs as many; starting programs is what short, wide runs wait for
 
-TABLE_THREADS = 512  # of a program with a table of its own
+# `torch.sort` takes the host some 50 microseconds, in which atomics add about so many terms of wide rows.
+MID_TERMS = 1 << 23
+BANDED_RATIO = 8  # entries an output, from which a pass saved is worth clearing and reading a larger table
+
+COMMON_THREADS, COMMON_TERMS = 256, 2  # of a program that updates the common table, and of each thread
+BUSY_THREADS = 1024  # on a core, to keep memory busy
+BUSY_REGISTERS = 65536 // BUSY_THREADS
+TABLE_THREADS, TABLE_TERMS = 512, 4  # the same, for a program with a table of its own
 COPIES_BYTES = 96 * 1024  # up to which a private table is replicated
 
 # Choices that fix the bits assume this much memory on chip, whatever the chip has.
@@ -33,5 +29,5 @@ ONE_WORD_ENTRIES = 1 << 22
 LONG_INDEX = 1 << 31  # entries that a signed word of 32 bits cannot count
 
 SHORT_FIBER = 1 << 14  # entries that one program sweeps in about the time of a launch
-FEW_TERMS = 1 << 21
+FEW_TERMS = 1 << 21  # that one launch takes as quickly as several
 SMALL_TABLE = 1 << 20  # cells

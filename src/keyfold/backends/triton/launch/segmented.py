@@ -17,15 +17,7 @@ from keyfold.backends.triton.launch.reducers import target_for
 from keyfold.backends.triton.launch.sort import is_sparse
 from keyfold.backends.triton.launch.workspace import stretches, workspace_limit
 from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot, count, divisor_of, extent
-from keyfold.backends.triton.tuning import (
-    LEAST_BLOCK,
-    LEAST_VECTOR,
-    MOST_REPEATS,
-    RUN_REGISTERS,
-    STATE_BYTES,
-    UNROLL,
-    WIDE_WARPS,
-)
+from keyfold.backends.triton.tuning import LEAST_BLOCK, MOST_REPEATS, UNROLL, WIDE_WARPS
 from keyfold.core.dtypes import BY_NAME
 from keyfold.core.spec import Spec
 from keyfold.prepared.symbols import ceil_div, greatest, least, power_below, power_of_two
@@ -51,9 +43,9 @@ def tile_for(
         by_column = reducer.dtypes[:-1] if reducer.counts and not reducer.omit_nan else reducer.dtypes
         # Vectors of several widths would have several layouts, and each term would change between them.
         widest = max(each.itemsize for each in (*by_column, spec.src.dtype))
-        most = max(STATE_BYTES // widest, 1)
+        most = max(chip.load_bytes // widest, 1)
         vector = min(most, divisor_of(width), divisor_of(spec.src.entry // spec.src.column))
-    if vector < min(most, LEAST_VECTOR) and width > chip.threads:
+    if vector == 1 < most and width > chip.threads:
         columns = min(power_of_two(width), MOST_REPEATS * chip.threads)
         return Tile(1, columns, terms_at_once, min(unroll, terms), piece_bits)
     warps = WIDE_WARPS if width >= WIDE_WARPS * chip.threads * vector else 1
@@ -101,7 +93,7 @@ def record_segmented(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, r
     width = parts[0][2]  # a narrower last part keeps the tile
     for number, (fibers, *shape) in enumerate(parts):
         for level, slots in enumerate(levels):
-            tile = tile_for(spec, chip, reducer, slots, width, chip.piece, 8 if level else UNROLL)
+            tile = tile_for(spec, chip, reducer, slots, width, chip.piece, 2 * UNROLL if level else UNROLL)
             args = source, runs, fibers, pieces, level + 1, sum(levels[:level]), level == 0, reducer, tile
             least_run = chip.piece ** (level + 1)
             recipe.launch(
@@ -110,19 +102,12 @@ def record_segmented(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, r
                 *args,
                 warps=warps_for(chip, tile),
                 least_run=least_run,
-                registers=0 if level else RUN_REGISTERS,
             )
         if not (writes_all or number):
             record_start(recipe, spec)
         tile = tile_for(spec, chip, reducer, units, width, 1 if only_last else chip.piece, UNROLL)
         last = target, source, runs, fibers, pieces, searches, reducer, tile
-        recipe.launch(
-            reduce_runs,
-            tile_count(tile, units, *shape),
-            *last,
-            warps=warps_for(chip, tile),
-            registers=RUN_REGISTERS,
-        )
+        recipe.launch(reduce_runs, tile_count(tile, units, *shape), *last, warps=warps_for(chip, tile))
 
 
 def _parts(spec: Spec, most: int) -> list[tuple[Fibers, int, int]]:

@@ -32,18 +32,15 @@ from keyfold.backends.triton.nvidia.shared import SPARE_BYTES
 from keyfold.backends.triton.runtime.recipe import Buffer, Constant, Recipe, Slot, count, extent
 from keyfold.backends.triton.tuning import (
     BANDED_RATIO,
-    CACHES,
-    COMMON_PROGRAMS,
+    BUSY_REGISTERS,
+    BUSY_THREADS,
     COMMON_TERMS,
     COMMON_THREADS,
     COPIES_BYTES,
     LONG_INDEX,
     NOMINAL_BYTES,
     ONE_WORD_ENTRIES,
-    OWNED_REGISTERS,
-    OWNED_TERMS,
-    OWNED_THREADS,
-    PRIVATE_TERMS,
+    TABLE_TERMS,
     TABLE_THREADS,
 )
 from keyfold.core.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32, UINT64, DType
@@ -116,7 +113,7 @@ def _record_common(
 
 
 def _first_sweep(chip: Chip, spec: Spec, reducer: Reducer, encoding: Encoding, private: bool) -> Sweep:
-    block = _block(chip, spec, 4 * TABLE_THREADS if private else COMMON_TERMS * COMMON_THREADS)
+    block = _block(chip, spec, TABLE_TERMS * TABLE_THREADS if private else COMMON_TERMS * COMMON_THREADS)
     sweep = Sweep(reducer, encoding, encoding.peaks, encoding.planes > 0, block, 0, measures=spec.measures)
     if not private:
         return replace(sweep, vector=block.columns)
@@ -133,52 +130,38 @@ def _record_fill(
     first_key: int | None = None,
 ) -> None:
     """Fill the common table, by way of each program's own if the sweep has `words`."""
-    block = first.block
-    units = (
-        ceil_div(spec.batch, block.batches)
-        * ceil_div(spec.entries, block.entries)
-        * ceil_div(spec.width, block.columns)
-    )
+    block, measured = first.block, Buffer(Slot.ARG, UINT32) if spec.measures else None
+    units = ceil_div(spec.batch, block.batches) * ceil_div(spec.width, block.columns)
+    units *= ceil_div(spec.entries, block.entries)
+    threads = TABLE_THREADS if first.words else COMMON_THREADS
     if first.words:
         size = spec.outputs * first.encoding.cell_bytes
         copies = min(power_below(min(COPIES_BYTES, chip.table_bytes) // size), 32)
-        resident = chip.cores * (2 if 2 * size * copies < chip.table_bytes else 1)
+        resident = 2 if 2 * size * copies < chip.table_bytes else 1
         # A program should have about as many terms as it has words to clear and flush, or more.
-        units = least(units, resident, ceil_div(spec.terms, size // 8 + 1))
+        units = least(units, resident * chip.cores, ceil_div(spec.terms, size // 8 + 1))
         units = greatest(units, ceil_div(2 * spec.terms, LONG_INDEX))  # but its own words may have 32 bits
         own = _own_table(recipe, chip, spec, first.encoding, spec.outputs, copies, units)
     else:
-        units = least(units, COMMON_PROGRAMS * chip.cores)
-    measured = Buffer(Slot.ARG, UINT32) if spec.measures else None
+        resident = BUSY_THREADS // threads
+        units = least(units, resident * chip.cores)
+        first = replace(first, is_cached=chip.has_shared and common.narrow)
+    resources = {"warps": ceil_div(threads, chip.threads), "registers": BUSY_REGISTERS * (resident > 1)}
     for sweep in _split(first):
-        if not first.words:
-            sweep = replace(sweep, is_cached=chip.has_shared and common.narrow and CACHES)
-        table, shared = own if first.words else _with_caches(common, sweep)
+        table, shared = own if first.words else _with_cache(common, sweep)
         args = table, common, _entries(spec, first_key), check, measured, sweep
-        warps = ceil_div(TABLE_THREADS if first.words else COMMON_THREADS, chip.threads)
-        # It takes 1024 threads on a core to keep memory busy.
-        recipe.launch(
-            fill_table,
-            units,
-            *args,
-            check=check,
-            warps=warps,
-            shared_bytes=shared,
-            registers=64 if first.words else 65536 // COMMON_THREADS // COMMON_PROGRAMS // 8 * 8,
-        )
+        recipe.launch(fill_table, units, *args, check=check, shared_bytes=shared, **resources)
         check = UNCHECKED
 
 
-def _with_caches(common: Table, sweep: Sweep) -> tuple[Table, int]:
-    """The common table as a sweep writes it, and the shared memory that this takes."""
+def _with_cache(common: Table, sweep: Sweep) -> tuple[Table, int]:
+    """The common table as a sweep writes it, and the shared memory that this takes. Outliers are rare."""
     if not sweep.is_cached:
         return common, 0
-    used = SPARE_BYTES
-    for name in ("peaks",) * (sweep.peaks and not sweep.sums) + ("sums",) * sweep.sums:
-        words = getattr(common, name)
-        used += LINES.value * (words.data.dtype.itemsize + 4)
-        common = common._replace(**{name: words._replace(cache=used)})
-    return common, used
+    name = "sums" if sweep.sums else "peaks"
+    words = getattr(common, name)
+    used = SPARE_BYTES + LINES.value * (words.data.dtype.itemsize + 4)
+    return common._replace(**{name: words._replace(cache=used)}), used
 
 
 def owned_block(chip: Chip, spec: Spec, encoding: Encoding) -> Block | None:
@@ -189,7 +172,7 @@ def owned_block(chip: Chip, spec: Spec, encoding: Encoding) -> Block | None:
     if not chip.fits_tiles:  # rather more programs than idle cores
         fibers = min(fibers, spec.batch * spec.width // chip.cores)
     fibers = power_below(fibers)
-    room = _elements(chip, OWNED_TERMS * OWNED_THREADS)
+    room = _elements(chip, TABLE_TERMS * TABLE_THREADS)
     _, block, _ = cover(chip, spec.batch, max(spec.entries, spec.size), min(spec.width, fibers, 32), room)
     batches = min(block.batches, fibers // block.columns)
     return Block(batches, block.entries * (1 if chip.fits_tiles else block.batches // batches), block.columns)
@@ -210,16 +193,18 @@ def record_owned(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, encod
     )
     sweeps = _split(
         Sweep(
-            reducer, encoding, encoding.peaks, encoding.planes > 0, block, _elements(chip, 2 * OWNED_THREADS)
+            reducer, encoding, encoding.peaks, encoding.planes > 0, block, _elements(chip, 2 * TABLE_THREADS)
         )
     )
     args = target_for(spec, not spec.in_place), table, _entries(spec), check, *[*sweeps, None][:2]
+    # Wider states would spill.
+    is_busy = units > chip.cores and 2 * shared < chip.table_bytes and reducer.dtypes[0].itemsize == 4
     recipe.launch(
         fill_own_tables,
         units,
         *args,
-        warps=ceil_div(OWNED_THREADS, chip.threads),
-        registers=OWNED_REGISTERS,
+        warps=ceil_div(TABLE_THREADS, chip.threads),
+        registers=BUSY_REGISTERS * is_busy,
         check=check,
         shared_bytes=shared,
     )
@@ -247,7 +232,7 @@ def _with_wide_loads(chip: Chip, spec: Spec, sweep: Sweep) -> Sweep:
     alike = all(each.entry == each.dtype.itemsize == itemsize for each in operands)
     if not alike or spec.width > 1 or sweep.block.batches > 1 or not (chip.has_shared or chip.fits_tiles):
         return sweep
-    each = PRIVATE_TERMS if spec.src else max(power_below(min(64 // itemsize, 32) // len(operands)), 4)
+    each = TABLE_TERMS if spec.src else max(power_below(min(64 // itemsize, 32) // len(operands)), 4)
     bulk = _block(chip, spec, TABLE_THREADS * each)
     return replace(
         sweep, vector=min(chip.load_bytes // itemsize, each), bulk=bulk if bulk.batches == 1 else None
