@@ -94,7 +94,6 @@ STREAMING = {
     "float32 weights": lambda m: _counts(m, 1000, weights=torch.float32),
     "float64 weights": lambda m: _counts(m, 1000, weights=torch.float64),
     "sorted rows": lambda m: _sorted(m, 128),
-    "bfloat16 rows": lambda m: _rows(m, 128, torch.bfloat16, "amax"),
     "narrow rows": lambda m: _rows(m, 16, torch.float32, "sum"),
     "messages": _messages,
     "take": lambda m: kf.take(m.data(999, 128), m.index(999, m.n // 8)),
@@ -102,6 +101,7 @@ STREAMING = {
 }
 
 CASES = STREAMING | {
+    "bfloat16 rows": lambda m: _rows(m, 128, torch.bfloat16, "amax"),
     "counts beyond the chip": lambda m: _counts(m, 1 << 20),
     "weights beyond the chip": lambda m: _counts(m, 1 << 16, weights=torch.float32),
     "few counts": lambda m: kf.bincount(m.index(256, 4096), length=256, invalid="assert"),

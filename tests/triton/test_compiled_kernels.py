@@ -36,6 +36,7 @@ def test_nvidia():
     assert _with(report, r"^(atom|red)\.global.*\.u64$")
     bulk = [entry for entry in report if re.match("fill|reduce|take|dot", entry["kernel"])]
     assert _with(bulk, r"^ld\.global.*\.(v4\.b32|v2\.b64)$") >= set(STREAMING)
+    assert "bfloat16 rows" in _with(bulk, r"^ld\.global.*\.v2\.b32$")  # as many as a vector of states
     assert _with(report, r"^red\.shared\.add") >= {"counts of bytes", "counts that fill the chip", "columns"}
     for entry in report:
         assert entry["spilled"] <= 32 * entry["limited"], entry
@@ -50,7 +51,7 @@ def test_amd():
     # A compare-and-swap could emulate one. AMD's runtime uses it to send an assertion's message to the host.
     assert not _with([entry for entry in report if not entry["asserts"]], "cmpswap")
     assert _with(report, "atomic_add")
-    assert _with(report, "load_dwordx4") >= {"sorted rows", "bfloat16 rows", "messages"}
+    assert _with(report, "load_dwordx4") >= {"sorted rows", "messages"}
     assert not [entry for entry in report if entry["spilled"] or entry["tables"]]
 
 
