@@ -197,8 +197,8 @@ def record_owned(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, encod
         )
     )
     args = target_for(spec, not spec.in_place), table, _entries(spec), check, *[*sweeps, None][:2]
-    # Wider states would spill.
-    is_busy = units > chip.cores and 2 * shared < chip.table_bytes and reducer.dtypes[0].itemsize == 4
+    is_lean = spec.width == block.batches == 1 and reducer.dtypes[0].itemsize == 4 and not encoding.bands
+    is_busy = is_lean and units > chip.cores and 2 * shared < chip.table_bytes  # any other would spill
     recipe.launch(
         fill_own_tables,
         units,
