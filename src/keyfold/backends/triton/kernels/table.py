@@ -54,7 +54,7 @@ class Sweep:
     sums: bool
     block: Block
     words: int  # cleared or flushed at a time; 0 with no table of the program's own
-    vector: int = 1  # entries in a thread's widest load of the index
+    vector: int = 1  # elements that share a copy of a word: those of a thread's widest load, or of a row
     bulk: Block | None = None
     measures: bool = False  # find the extent of the index instead of checking it
     by_fiber: bool = False  # the cells of a fiber lie side by side
