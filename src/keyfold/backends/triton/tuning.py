@@ -7,13 +7,12 @@ SPARSE_RATIO = 2  # outputs for each entry, beyond which runs are sparse
 MOST_SLICES = 32  # of a sort; each takes about ten launches
 LEAST_BLOCK = 32  # columns of gathered rows that are reduced at once, however little workspace there is
 
-# Terms of a run that a thread has in flight. With 8, registers left too few threads on an H100.
+# Terms of a run that a thread has in flight. On an H200, 8 seldom gains, and 2 loses up to half.
 UNROLL = 4
 # Rows that cannot be read in vectors take a warp each, with up to this many columns a thread.
 MOST_REPEATS = 4
-WIDE_WARPS = 4  # of a program, where a row needs as many; starting programs is what short, wide runs wait for
 
-# `torch.sort` takes the host some 50 microseconds, in which atomics add about so many terms of wide rows.
+# A call that sorts takes the host over 100 microseconds, in which atomics add about so many terms.
 MID_TERMS = 1 << 23
 BANDED_RATIO = 8  # entries an output, from which a pass saved is worth clearing and reading a larger table
 

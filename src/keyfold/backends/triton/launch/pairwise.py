@@ -5,7 +5,7 @@ from keyfold.backends.triton.kernels.pairwise import reduce_pairwise
 from keyfold.backends.triton.kernels.reducers import Reducer
 from keyfold.backends.triton.launch.index import UNCHECKED, check_for, indices_for, record_keys, source_for
 from keyfold.backends.triton.launch.reducers import target_for
-from keyfold.backends.triton.launch.segmented import fibers_for, record_start, tile_count, tile_for, warps_for
+from keyfold.backends.triton.launch.segmented import fibers_for, record_start, tile_count, tile_for
 from keyfold.backends.triton.runtime.recipe import Recipe
 from keyfold.core.spec import Spec
 
@@ -27,6 +27,4 @@ def record_pairwise(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer) ->
         visits,
     )
     units = tile_count(tile, visits, spec.batch // spec.own_batch, width)
-    recipe.launch(
-        reduce_pairwise, units, *args, check, reducer, tile, warps=warps_for(chip, tile), check=check
-    )
+    recipe.launch(reduce_pairwise, units, *args, check, reducer, tile, warps=1, check=check)

@@ -17,7 +17,7 @@ from keyfold.backends.triton.launch.reducers import target_for
 from keyfold.backends.triton.launch.sort import is_sparse
 from keyfold.backends.triton.launch.workspace import stretches, workspace_limit
 from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot, count, divisor_of, extent
-from keyfold.backends.triton.tuning import LEAST_BLOCK, MOST_REPEATS, UNROLL, WIDE_WARPS
+from keyfold.backends.triton.tuning import LEAST_BLOCK, MOST_REPEATS, UNROLL
 from keyfold.core.dtypes import BY_NAME
 from keyfold.core.spec import Spec
 from keyfold.prepared.symbols import ceil_div, greatest, least, power_below, power_of_two
@@ -48,16 +48,11 @@ def tile_for(
     if vector == 1 < most and width > chip.threads:
         columns = min(power_of_two(width), MOST_REPEATS * chip.threads)
         return Tile(1, columns, terms_at_once, min(unroll, terms), piece_bits)
-    warps = WIDE_WARPS if width >= WIDE_WARPS * chip.threads * vector else 1
-    return Tile(warps * chip.threads, vector, terms_at_once, min(unroll, terms), piece_bits)
+    return Tile(chip.threads, vector, terms_at_once, min(unroll, terms), piece_bits)
 
 
 def tile_count(tile: Tile, runs: int, copies: int, width: int) -> int:
     return ceil_div(runs * copies * ceil_div(width, tile.columns), tile.lanes)
-
-
-def warps_for(chip: Chip, tile: Tile) -> int:
-    return ceil_div(tile.lanes, chip.threads)
 
 
 def record_start(recipe: Recipe, spec: Spec) -> None:
@@ -96,18 +91,12 @@ def record_segmented(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, r
             tile = tile_for(spec, chip, reducer, slots, width, chip.piece, 2 * UNROLL if level else UNROLL)
             args = source, runs, fibers, pieces, level + 1, sum(levels[:level]), level == 0, reducer, tile
             least_run = chip.piece ** (level + 1)
-            recipe.launch(
-                reduce_pieces,
-                tile_count(tile, slots, *shape),
-                *args,
-                warps=warps_for(chip, tile),
-                least_run=least_run,
-            )
+            recipe.launch(reduce_pieces, tile_count(tile, slots, *shape), *args, warps=1, least_run=least_run)
         if not (writes_all or number):
             record_start(recipe, spec)
         tile = tile_for(spec, chip, reducer, units, width, 1 if only_last else chip.piece, UNROLL)
         last = target, source, runs, fibers, pieces, searches, reducer, tile
-        recipe.launch(reduce_runs, tile_count(tile, units, *shape), *last, warps=warps_for(chip, tile))
+        recipe.launch(reduce_runs, tile_count(tile, units, *shape), *last, warps=1)
 
 
 def _parts(spec: Spec, most: int) -> list[tuple[Fibers, int, int]]:
