@@ -73,10 +73,9 @@ def mended(solve: Solver, problem: Scatter, out: Array, unsure: Array) -> Array:
         array = _along(array, dim)
         array = lib.broadcast(array, (array.shape[0], *view.shape[1:]))
         if elementwise:
-            return moved(itemgetter(xp.unravel_index(places % math.prod(array.shape), array.shape)), array)[
-                :, None
-            ]
-        where = places[:, None] % len(array), *_fibers(view, columns)
+            where = xp.unravel_index(places % math.prod(array.shape), array.shape)
+        else:
+            where = places[:, None] % len(array), *_fibers(view, columns)
         return moved(itemgetter(where), array).reshape(len(places), -1)
 
     step = max(_BLOCK_TERMS // len(entries), 1)

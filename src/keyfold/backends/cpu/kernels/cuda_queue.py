@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from keyfold.backends.cpu.codegen import records
 from keyfold.backends.cpu.codegen.primitives import address_of, call, stack_words, words_at
 
 
@@ -25,14 +26,14 @@ class Queue:
     commands: int
 
 
-QUEUE_WORDS = 7
+_QUEUE_BYTES = 8 * records.words(Queue)
 _CODE = 0xFFFFFFFF  # the driver returns 32 bits
 _END, _PARAMETERS, _THEIR_SIZE = range(3)  # the keys of a launch's `extra`
 _scratch = stack_words(6)
 
 
 def submit(queue: Queue) -> int:
-    position, extra = address_of(queue) + 8 * QUEUE_WORDS, _scratch()
+    position, extra = address_of(queue) + _QUEUE_BYTES, _scratch()
     failure = call(queue.push_context, queue.context) & _CODE
     if not failure:
         left, options = queue.commands, words_at(extra)
