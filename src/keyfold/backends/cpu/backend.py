@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from keyfold.backends.cpu import plan_statistics
-from keyfold.backends.cpu.launch import blocked, index, segmented, sort, statistics, table, take
+from keyfold.backends.cpu.launch import blocked, dots, index, segmented, sort, statistics, table, take
 from keyfold.backends.cpu.launch.job import Run
 from keyfold.backends.cpu.plan import Plan, guess_length
 from keyfold.backends.cpu.plan import plan as plan_reduction
@@ -71,7 +71,7 @@ _LAUNCHERS: dict[str, Callable[[Run, Plan, Buffers], Any]] = {
     "cumsum": statistics.cumsum,
     "take": take.take,
     "spread": take.spread,
-    "dots": take.dots,
+    "dots": dots.dots,
     "ravel": index.ravel,
     "extent": index.extent,
     "group": sort.group,

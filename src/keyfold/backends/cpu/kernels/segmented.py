@@ -73,7 +73,7 @@ def reduce_short_runs(job: Job, task: int, worker: int) -> int:
                     prefetch_output(job, head, coming, left)
                     state = _chunk(job, head, start, stop, left, right, short_identity(job))
                     if rarely(may_have_overflowed(job, state)):
-                        if _redo(job, head, start, stop, left, right, key, 0):
+                        if _redo(job, head, start, stop, left, right, key, 0, 0):
                             continue
                         return 0
                     write(job, head, key, left, right - left, max(stop - start, 1), state)
@@ -103,7 +103,7 @@ def reduce_long_runs(job: Job, task: int, worker: int) -> int:
                     last = min(first + FLOAT32_TERMS, stop)
                     state = _chunk(job, head, first, last, left, right, short_identity(job))
                     if rarely(may_have_overflowed(job, state)):
-                        _redo(job, head, first, last, left, right, opens, table)
+                        _redo(job, head, first, last, left, right, key, table, opens)
                         continue
                     merge_into(job, table, head * job.tables.pitch + left, right - left, opens, state)
         if stop - start > piece_length:
@@ -127,22 +127,24 @@ def merge_pieces(job: Job, task: int, worker: int) -> int:
 
 @rolled
 def redo_chunk(
-    job: Job, batch: int, start: int, stop: int, left: int, right: int, key: int, table: int
+    job: Job, batch: int, start: int, stop: int, left: int, right: int, key: int, table: int, opens: int
 ) -> int:
-    """What the two kernels above do with a chunk. With a `table`, `key` tells whether it opens a piece."""
+    """What the two kernels above do with a chunk. It goes to the `table`, if there is one."""
     short = _chunk(job, batch, start, stop, left, right, short_identity(job))
     state = finite_or(job, short, _chunk(job, batch, start, stop, left, right, identity(job)))
     if table:
-        merge_into(job, table, batch * job.tables.pitch + left, right - left, key, state)
+        merge_into(job, table, batch * job.tables.pitch + left, right - left, opens, state)
     else:
         write(job, batch, key, left, right - left, stop - start, state)
     return 1
 
 
 @inline
-def _redo(job: Job, batch: int, start: int, stop: int, left: int, right: int, key: int, table: int) -> int:
+def _redo(
+    job: Job, batch: int, start: int, stop: int, left: int, right: int, key: int, table: int, opens: int
+) -> int:
     if job.stage:
-        return call(job.stage, job, batch, start, stop, left, right, key, table)
+        return call(job.stage, job, batch, start, stop, left, right, key, table, opens)
     job.status.needs_redo = 1
     return 0
 

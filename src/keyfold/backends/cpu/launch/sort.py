@@ -109,33 +109,43 @@ def _sort(
     call: Run, spec: Spec, buffers: Buffers, position: DType, keys: int, runs: Runs, sparse: bool
 ) -> None:
     threads, buckets = (1, 0) if sparse else plan_sort(spec.entries, runs.count, call.threads)
-    dense, first, digits = sort.Sorting(Access(position), buckets=bool(buckets)), runs, runs.count + 1
-    if buckets:
-        shift = (ceil_div(digits, buckets) - 1).bit_length()
-        digits = ceil_div(digits, 1 << shift)
-        pairs = call.scratch(2 * spec.entries * position.itemsize)
-        first = Runs(call.scratch(8 * digits), runs.count, 0, pairs, shift=shift)
+    variant = sort.Sorting(Access(position), sparse, bool(buckets))
+    if not buckets:
+        return _counting_sort(call, spec, buffers, variant, keys, runs, runs.count + 1, threads)
+    shift = (ceil_div(runs.count + 1, buckets) - 1).bit_length()
+    buckets, pairs = ceil_div(runs.count + 1, 1 << shift), call.scratch(2 * spec.entries * position.itemsize)
+    dealt = Runs(call.scratch(8 * buckets), runs.count, 0, pairs, shift=shift)
+    _counting_sort(call, spec, buffers, variant, keys, dealt, buckets, threads)
+    job = Job(entries=spec.entries, src=Strided(pairs), arg=dealt.starts, runs=replace(runs, shift=shift))
+    job.tables = _counters(call, variant, 1 << shift, threads)
+    call.launch(call.job(sort.sort_bucket, variant, buckets, threads, job))
 
-    def tables(length: int, count: int) -> Tables:
-        size = length * position.itemsize + 63 & -64
-        return Tables(call.scratch(size * count), size)
 
-    split = sliced(spec.entries, threads)
-    job = Job(
-        entries=spec.entries, out=Strided(keys), split=split, tables=tables(digits, split.slices), runs=first
-    )
-    job.tables.hash_bits = hashing.map_bits(spec.entries) if sparse else 0
+def _counting_sort(
+    call: Run,
+    spec: Spec,
+    buffers: Buffers,
+    variant: sort.Sorting,
+    keys: int,
+    runs: Runs,
+    digits: int,
+    threads: int,
+) -> None:
+    """Into `runs`, which may be buckets. With one slice, one job takes all three steps."""
+    split, dense = sliced(spec.entries, threads), variant._replace(sparse=False)
+    job = Job(entries=spec.entries, out=Strided(keys), split=split, runs=runs)
+    job.tables = _counters(call, variant, digits, split.slices)
+    job.tables.hash_bits = hashing.map_bits(spec.entries) if variant.sparse else 0
     job.stage, job.finish = compiled(sort.sum_counts, dense), compiled(sort.place_entries, dense)
     readers = readers_of(spec, buffers, call)
-    done = call.launch(
-        call.job(sort.count_keys, dense._replace(sparse=sparse), split.slices, threads, job, readers)
-    )
+    done = call.launch(call.job(sort.count_keys, variant, split.slices, threads, job, readers))
     if split.slices > 1:
         call.launch(call.job(sort.sum_counts, dense, 1, 1, job))
         call.launch(call.job(sort.place_entries, dense, split.slices, threads, job))
-    if buckets:
-        job = Job(entries=spec.entries, src=Strided(pairs), arg=first.starts, runs=replace(runs, shift=shift))
-        job.tables = tables(1 << shift, threads)
-        call.launch(call.job(sort.sort_bucket, dense, digits, threads, job))
-    if sparse:
+    if variant.sparse:
         runs.count = call.status(done, "highest") + 1
+
+
+def _counters(call: Run, variant: sort.Sorting, length: int, tables: int) -> Tables:
+    size = length * variant.step + 63 & -64
+    return Tables(call.scratch(size * tables), size)

@@ -1,18 +1,15 @@
-"""Launches the kernels that reduce nothing by key: copies, rows by index, and dot products."""
+"""Launches the kernels that reduce nothing by key: copies, and rows by index."""
 
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import take as kernels
-from keyfold.backends.cpu.kernels.dots import dot_rows
 from keyfold.backends.cpu.kernels.jobs import Job, Reader, Variant
 from keyfold.backends.cpu.kernels.spread import spread_rows
 from keyfold.backends.cpu.launch.index import check, reader, readers_of
 from keyfold.backends.cpu.launch.job import Run, access, sliced, strided
 from keyfold.backends.cpu.plan import Plan, copy_lanes, plan_take, slices_for, threads_for
-from keyfold.backends.cpu.tuning import LOOKAHEAD_BYTES
-from keyfold.core.dtypes import FLOAT32, DType
-from keyfold.core.reductions import FLOAT32_TERMS
+from keyfold.core.dtypes import DType
 from keyfold.core.spec import Buffers, IndexSpec, Operand, Spec, flat
-from keyfold.prepared.symbols import ceil_div, greatest, least, power_of_two
+from keyfold.prepared.symbols import ceil_div, greatest
 
 _COPY_TILE = 1 << 16
 
@@ -103,52 +100,3 @@ def spread(call: Run, plan: Plan, buffers: Buffers) -> None:
         formula=spec.formula,
     )
     call.launch(call.job(spread_rows, variant, tasks, schedule.threads, job, readers_of(spec, buffers, call)))
-
-
-def dots(call: Run, plan: Plan, buffers: Buffers) -> None:
-    """The kernel takes the rows that the index names as its weights."""
-    spec, address = plan.spec, buffers.lib.address
-    left, right, lanes = (
-        spec.src,
-        spec.weights,
-        int(least(power_of_two(spec.width), 16)) if spec.width else 16,
-    )
-    assert left and right
-    row_bytes = 2 * spec.batch * spec.width * left.dtype.itemsize
-
-    def zero_padded(operand: Operand) -> Access:
-        """Lanes past the end of a row must read as 0, which a repeated value would not."""
-        return access(operand, written=True)
-
-    variant = Variant(
-        "sum",
-        spec.term,
-        lanes,
-        spec.width % lanes != 0 or spec.width == 0,
-        src=zero_padded(right),
-        weights=zero_padded(left),
-    )
-    variant = variant._replace(
-        out=Access(spec.out.dtype),
-        gather=spec.gather and Access(spec.gather.operand.dtype),
-        wide=spec.width > lanes,
-        batched=spec.batch != 1,
-        # Each lane's terms are a short sum, and joining the lanes takes four more additions.
-        single=spec.term is FLOAT32 and spec.width <= lanes * (FLOAT32_TERMS - 4),
-    )
-    job = Job(
-        batch=spec.batch,
-        entries=spec.entries,
-        width=spec.width,
-        out=strided(spec.out, address(buffers.out)),
-        src=strided(right, address(buffers.weights)),
-        weights=strided(left, address(buffers.src)),
-        split=sliced(
-            spec.entries,
-            plan.schedule.slices,
-            rows_ahead=least(greatest(LOOKAHEAD_BYTES // greatest(row_bytes, 1), 2), 16),
-        ),
-        gather=reader(spec.gather, address(buffers.gather)) if spec.gather else Reader(),
-    )
-    readers = readers_of(spec, buffers, call)
-    call.launch(call.job(dot_rows, variant, job.split.slices, plan.schedule.threads, job, readers))
