@@ -73,6 +73,19 @@ def test_exact_in_any_batches(dtype, data, reduce, cuts, weighted):
     assert_same(total.result(), rationals.aggregate(src, index, reduce, 3 * size, *arrays[2:]))
 
 
+@pytest.mark.parametrize("reduce", ["sum", "mean", "amax"])
+@pytest.mark.parametrize("row", [(), (3,)])
+def test_later_batches_with_weights_padding_and_gaps(rng, reduce, row):
+    src, weights, index = draw(rng, (60, *row)), draw(rng, 60), rng.integers(-1, 8, 60)
+    gaps = np.zeros(src.shape, bool)
+    gaps[20:40] = rng.random((20, *row)) < 0.3
+    total, masked = kf.Accumulator(9, reduce), np.ma.masked_array(src, gaps)
+    for part, values in (slice(0, 20), src), (slice(20, 40), masked), (slice(40, 60), src):
+        total.add(values[part], index[part], weights[part], ignore_index=-1)
+    expected = kf.aggregate(masked, index, reduce, size=9, weights=weights, ignore_index=-1)
+    np.testing.assert_allclose(total.result(), expected, rtol=1e-5, atol=1e-6)
+
+
 def test_a_variance_is_stable_between_batches(rng):
     src, index = 1e15 + rng.normal(size=900), draw_index(rng, 900, 3)
     total = _filled(lambda add, *batch: add(*batch), _cut(src, index, at=[1, 2, 500]), 3, "var", ddof=1)

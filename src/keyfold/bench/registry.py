@@ -19,6 +19,7 @@ from keyfold.bench.workloads import (
     programs,
     row_peers,  # noqa: F401  (it enters the peers of Rows)
 )
+from keyfold.bench.workloads.batches import Batches
 from keyfold.bench.workloads.chunked import Chunked
 from keyfold.bench.workloads.counts import Counts, SmallCounts
 from keyfold.bench.workloads.elements import Elements, SparseUpdate
@@ -165,6 +166,7 @@ def _fused(s: Settings) -> Cases:
     learned = replace(graph, edges=s.entries(2**21), route="Groups", gradients=("src", "weights"))
     yield "2^21 messages, Groups, forward and backward with the weights' gradient", learned
     yield "edge softmax, 8 heads", Softmax(graph.edges, s.moved(8), graph.nodes)
+    yield "edge softmax, 8 heads, forward and backward", Softmax(graph.edges, s.moved(8), graph.nodes, True)
     yield "group, 2^22 into 2^17", Grouping(graph.edges, graph.nodes)
     yield "joint table of two uint8 masks", JointTable(s.entries(2**24), s.moved(19))
     yield "at, 2^22 points on a 1024x1024 grid", GridAt(s.entries(2**22), s.moved(1024))
@@ -189,6 +191,15 @@ def _dask(s: Settings) -> Cases:
             yield f"2^26 into 1000 {reduce}", Chunked(entries, s.moved(1000), "uniform", reduce)
         rows = Chunked(s.entries(2**22), s.moved(1000), "uniform", "mean", (s.moved(16),))
         yield "2^22x16 into 1000 mean", rows
+
+
+def _accumulator(s: Settings) -> Cases:
+    shapes = {
+        "2^22 into 1000": (s.entries(2**22), (), s.moved(1000)),
+        "2^18x64 into 50257": (s.entries(2**18), (s.moved(64),), s.scaled(50257)),
+    }
+    for (name, shape), exact in itertools.product(shapes.items(), (False, True)):
+        yield f"{name} in 32 batches{', exact' * exact}", Batches(*shape, 32, exact)
 
 
 def _start_up(s: Settings) -> Cases:
@@ -273,6 +284,7 @@ FAMILIES = (
     Family("Programs", programs.cases),
     Family("torch_scatter", _stand_in),
     Family("Dask", _dask),
+    Family("Accumulator", _accumulator),
     Family("Start-up", _start_up, resources.start_up),
     Family("First calls", lambda s: iter([("twenty", None)] * s.on_host), resources.first_calls),
     Family(f"{cores.CORES} cores", _many_cores, cores.scaling),

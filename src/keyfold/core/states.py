@@ -26,7 +26,7 @@ import numpy as np
 from keyfold import backends
 from keyfold.arrays import Array, library, moved
 from keyfold.core import digits, moments, statistics
-from keyfold.core.dtypes import COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
+from keyfold.core.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
 from keyfold.core.problem import Fresh, Scatter, Solver, Take, held_array, own_index
 from keyfold.core.reductions import REDUCTIONS, accumulator_type, fill_is_identity, on_type
 from keyfold.core.statistics import result_of, term_of
@@ -84,6 +84,26 @@ def state_of(solve: Solver, problem: Scatter) -> State:
     if facts.has_exponent and result.inexact:
         return state | _with_exponent(solve, checked, wide, state["count"] > 0)
     return state | {"total": _reduced(solve, checked, facts.merge, wide)}
+
+
+def can_add(state: State, problem: Scatter) -> bool:
+    """Whether the state is a plain total, with at most one count a row, and the problem keeps it so."""
+    merge = REDUCTIONS[on_type(problem.reduce, result_of(problem))].merge
+    if state.keys() - {"count"} != {"total"} or problem.omit_nan or problem.index.is_elementwise:
+        return False
+    return REDUCTIONS[merge].is_own_state and (
+        "count" not in state or math.prod(state["count"].shape[1:]) == 1
+    )
+
+
+def add(solve: Solver, state: State, problem: Scatter) -> None:
+    """Reduce the terms into the state's own arrays, at no cost for the outputs that they miss."""
+    lib, merge = library(problem.src), REDUCTIONS[on_type(problem.reduce, result_of(problem))].merge
+    index = replace(problem.index, exact=False)
+    solve(Scatter(state["total"], 0, index, problem.src, merge, True, True, weights=problem.weights))
+    if (counts := state.get("count")) is not None:
+        ones = lib.broadcast(lib.scalar(counts, True, BOOL), (index.entries(), *counts.shape[1:]))
+        solve(Scatter(counts, 0, replace(index, invalid="skip"), ones, "sum", True, True))
 
 
 def _statistic_state(solve: Solver, problem: Scatter, wide: DType) -> State:

@@ -85,9 +85,17 @@ class Accumulator:
         kind |= {"type": problem.target.dtype, "type of terms": states.term_of(problem)}
         self._check_alike(kind)
         like = replace(problem, index=replace(problem.index, values=None), src=None, weights=None)
-        if problem.index.size <= _WHOLE_RATIO * problem.src.shape[0]:
+        if states.can_add(self._state, problem):
+            states.add(execute, self._state, problem)
+            self._like = _prevailing(self._like, like)
+        elif problem.index.size <= _WHOLE_RATIO * problem.src.shape[0]:
             self._take_in(like, kind, states.state_of(execute, problem))
-            return
+        else:
+            self._take_in_rows(like, kind, problem)
+
+    def _take_in_rows(self, like: Scatter, kind: dict[str, Any], problem: Scatter) -> None:
+        """Only those that the batch hits."""
+        lib = library(problem.src)
         if problem.index.is_elementwise:  # of values with gaps, and checked already
             rows, keys = distinct(problem.index.values.reshape(-1))
             keys = keys.reshape(problem.src.shape)

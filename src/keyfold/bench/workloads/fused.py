@@ -1,5 +1,6 @@
 """Calls that stand for several steps elsewhere: softmax in groups, `group`, a joint table and `at`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,30 +18,54 @@ class Softmax(Workload):
     edges: int
     heads: int
     nodes: int
+    backward: bool = False
 
     def draw(self, inputs: Inputs) -> dict[str, Any]:
-        index = inputs.index("uniform", self.edges, self.nodes)
-        return {"index": index, "src": inputs.values((self.edges, self.heads), "float32")}
+        names = ("src", "incoming")[: 1 + self.backward]
+        arrays = {name: inputs.values((self.edges, self.heads), "float32", name) for name in names}
+        return arrays | {"index": inputs.index("uniform", self.edges, self.nodes)}
 
     def expected(self, a: Operands) -> list[Expected]:
         edges = np.flatnonzero(a.index % 16 == a.index[0] % 16)  # whole groups
         keys, powers = a.index[edges], np.exp(a.src[edges].astype(np.float64))
-        shares = powers / np.stack([np.bincount(keys, head)[keys] for head in powers.T], axis=1)
-        return [Expected(a.src.shape, edges, shares, 2e-5 * shares, shares)]
+
+        def totals(terms: np.ndarray) -> np.ndarray:
+            return np.stack([np.bincount(keys, head)[keys] for head in terms.T], axis=1)
+
+        shares = powers / totals(powers)
+        results = [Expected(a.src.shape, edges, shares, 2e-5 * shares, shares)]
+        if self.backward:
+            incoming, magnitude = a.incoming[edges], 2 * np.abs(a.incoming).max() * shares
+            slopes = shares * (incoming - totals(shares * incoming))
+            results.append(Expected(a.src.shape, edges, slopes, 4e-5 * magnitude, magnitude))
+        return results
 
     def moved_bytes(self, a: Operands) -> int:
-        return a.index.nbytes + 2 * a.src.nbytes
+        return (1 + self.backward) * a.index.nbytes + (2 + 3 * self.backward) * a.src.nbytes
 
-    def keyfold(self, a: Operands) -> Call:
-        return lambda: kf.softmax(a.src, a.index, size=self.nodes)
+    def keyfold(self, a: Operands) -> Call | None:
+        return self.bound(a, lambda src: kf.softmax(src, a.index, size=self.nodes))
+
+    def bound(self, a: Operands, forward: Callable[[Any], Any]) -> Call | None:
+        if not self.backward:
+            return lambda: forward(a.src)
+        if a.xp is np:
+            return None
+        src = a.src.detach().requires_grad_()
+
+        def call() -> tuple[Any, ...]:
+            out = forward(src)
+            return out.detach(), *a.xp.autograd.grad(out, src, a.incoming)
+
+        return call
 
 
 @peer(Softmax, "PyG softmax", "torch", needs="torch_geometric", modes=True)
-def _pyg_softmax(w: Softmax, a: Operands) -> Call:
+def _pyg_softmax(w: Softmax, a: Operands) -> Call | None:
     from torch_geometric.utils import softmax  # type: ignore[import-untyped]
 
-    src, index, nodes = a.src, a.index, w.nodes
-    return lambda: softmax(src, index, num_nodes=nodes)
+    index, nodes = a.index, w.nodes
+    return w.bound(a, lambda src: softmax(src, index, num_nodes=nodes))
 
 
 @dataclass(frozen=True)
