@@ -43,6 +43,24 @@ def test_on_every_back_end(backend, rng, dtype, reduce):
         assert_same(found, rationals.aggregate(src, index, reduce, 5))
 
 
+@pytest.mark.parametrize("kind", ["plain", "huge"])
+def test_products_are_taken_in_float64_on_every_back_end(backend, rng, kind):
+    src, weights, index = (
+        hard(rng, (12, 2), "float32", kind),
+        hard(rng, 12, "float32", kind),
+        np.arange(12) // 4,
+    )
+    src[1::4], weights[1::4], weights[2::4], weights[3::4] = src[::4], -weights[::4], 1e-9, 3e-9
+    found = backend.run(kf.aggregate, src, index, weights=weights, exact=True)
+    assert_same(found, rationals.aggregate(src, index, "sum", 3, weights))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_mean_that_rounds_to_zero_is_positive(backend, dtype):
+    src, index = array([-np.finfo(dtype).smallest_subnormal, 0, 0], dtype), np.zeros(3, int)
+    assert_same(backend.run(kf.aggregate, src, index, "mean", exact=True), np.zeros(1, dtype))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_every_strategy_and_order(forced, rng, dtype):
     entries = 60 if forced.interpreted else 5000

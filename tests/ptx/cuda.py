@@ -65,6 +65,14 @@ def cuCtxPopCurrent_v2(_):
     call.depth -= 1
 
 
+@_exported(3)
+def cuFuncSetAttribute(function, attribute, value):
+    from ptx.device import MOST_SHARED, device
+
+    assert attribute == 8 and value <= MOST_SHARED
+    device.kernels[function].shared = value
+
+
 @_exported(2)
 def cuEventRecord(event, stream):
     assert event == call.flag
@@ -94,6 +102,7 @@ def cuLaunchKernel(function, x, y, z, threads, rows, layers, shared, stream, poi
         if [step.programs, *_parameters(step, addresses), 0, 0] == [x, *parameters] and (
             device.kernels[function].name == step.kernel.__name__
         ):
+            assert shared >= step.shared_bytes
             device.arrays, device.table_bytes = list(_allowed(step, addresses, arrays)), step.shared_bytes
             return device.launch(device.kernels[function], x, threads, shared, parameters)
     raise AssertionError("no step has these parameters")

@@ -28,7 +28,7 @@ from ptx.program import Program
 from ptx.steps import DEADLOCK, KINDS, RACE, SAME_WRITE, TRAPPED
 
 SEED = int(os.environ.get("PTX_SEED", 0))  # of the schedules and the junk
-_MOST_SHARED = 227 * 1024
+MOST_SHARED = 227 * 1024
 _MOST_JUNK = 1 << 24  # bytes of one array
 
 
@@ -51,7 +51,7 @@ class Device(threading.local):
         self.get_current_target = lambda: GPUTarget("cuda", 90, 32)
         self.get_current_device = self.get_current_stream = lambda device=None: 0
         self.utils = SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": _MOST_SHARED},
+            get_device_properties=lambda device: {"max_shared_mem": MOST_SHARED},
             load_binary=self._load,
             unload_module=lambda module: None,
         )
@@ -71,7 +71,7 @@ class Device(threading.local):
         return compiled
 
     def _load(self, name, code, shared, device):
-        assert shared <= _MOST_SHARED, "more shared memory than the card has"
+        assert shared <= MOST_SHARED, "more shared memory than the card has"
         kernel = SimpleNamespace(
             name=name, text=self.edit(self.texts.get(code, "")), shared=shared, program=None
         )

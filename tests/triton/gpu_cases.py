@@ -119,7 +119,13 @@ CASES = STREAMING | {
     ),
     "few updates": lambda m: _sparse(m, 5000, 8, "amax"),
     "sums into a million": lambda m: kf.aggregate(m.data(8 * m.n), m.index(m.n, 8 * m.n), size=m.n),
-    "groups by slices": lambda m: m.groups(m.n, 4 * m.n).pos,
+    "groups": lambda m: m.groups(m.n, 5 * m.n).pos,
+    "product by slices": lambda m: kf.aggregate(
+        m.data(8 * m.n).sign(), m.index(m.n, 8 * m.n), "prod", size=m.n
+    ),
+    "rows of an odd width": lambda m: _rows(m, 141, torch.bfloat16, "sum"),
+    "exact mean": lambda m: _rows(m, 6, torch.float64, "mean", exact=True),
+    "softmax": lambda m: kf.softmax(m.data(m.n, 6), m.index(999, m.n), size=999),
     "sorted with padding": lambda m: _sorted(m, 1, invalid="skip"),
 }
 

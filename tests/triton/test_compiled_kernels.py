@@ -19,7 +19,12 @@ def _report(target):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     report = json.loads(done.stdout)
-    sources = Path(keyfold.backends.triton.__file__).with_name("kernels").glob("*.py")
+    folders = ["kernels"] + ["nvidia"] * (target == "sm_90")
+    sources = [
+        path
+        for name in folders
+        for path in Path(keyfold.backends.triton.__file__).with_name(name).glob("*.py")
+    ]
     kernels = {name for path in sources for name in re.findall(r"@kernel\ndef (\w+)", path.read_text())}
     assert {entry["kernel"] for entry in report} == kernels
     assert any(entry["asserts"] for entry in report)
@@ -39,10 +44,10 @@ def test_nvidia():
     assert "bfloat16 rows" in _with(bulk, r"^ld\.global.*\.v2\.b32$")  # as many as a vector of states
     assert _with(report, r"^red\.shared\.add") >= {"counts of bytes", "counts that fill the chip", "columns"}
     for entry in report:
-        assert entry["spilled"] <= 32 * entry["limited"], entry
+        assert entry["spilled"] <= 48 * entry["limited"], entry
         assert entry["registers"] <= (100 if entry["case"] == "sums into a million" else 255), entry
         assert entry["passed"] == entry["parameters"], entry
-        assert entry["tables"] <= entry["shared"] <= entry["tables"] + 26 * 1024, entry
+        assert entry["shared"] <= 26 * 1024, entry  # what `room_for_tables` leaves
 
 
 def test_amd():

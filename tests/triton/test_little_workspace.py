@@ -40,7 +40,7 @@ def test_a_table_takes_a_range_of_keys_at_a_time(rng, dtype, width):
 def test_a_sort_takes_a_slice_of_entries_at_a_time(rng, size):
     src, index = draw(rng, 5003), np.append(draw_index(rng, 5003 - len(WILD), size), WILD)
     rng.shuffle(index)
-    _same_bits("sort", "sort_keys", kf.aggregate, src, index, size=size, invalid="skip")
+    _same_bits("sort", "place_slice", kf.aggregate, src, index, size=size, invalid="skip")
     with on("sort", **LITTLE), pytest.raises(IndexError):
         HERE.run(kf.aggregate, src, index, size=size)
 
@@ -48,21 +48,21 @@ def test_a_sort_takes_a_slice_of_entries_at_a_time(rng, size):
 def test_slices_keep_the_positions_of_their_entries(rng):
     src, index, gather = small(rng, 40), draw_index(rng, 5003, 300), rng.integers(-1, 41, 5003)
     options = {"size": 300, "gather": gather, "return_arg": True, "invalid": "skip"}
-    _same_bits("sort", "sort_keys", kf.aggregate, src, index, "amax", **options)
+    _same_bits("sort", "place_slice", kf.aggregate, src, index, "amax", **options)
 
 
 @pytest.mark.parametrize(("shape", "dim"), [((5, 700), 1), ((3, 301, 4), 1)])
 def test_slices_of_many_fibers(rng, shape, dim):
     old, src = draw(rng, (*shape[:dim], 13, *shape[dim + 1 :])), draw(rng, shape, "float32", "prod")
     index = draw_index(rng, shape, 15) - 1
-    _same_bits("sort", "sort_keys", kf.scatter_reduce_, old, dim, index, src, "prod", invalid="skip")
+    _same_bits("sort", "place_slice", kf.scatter_reduce_, old, dim, index, src, "prod", invalid="skip")
 
 
-@pytest.mark.parametrize("size", [0, 300])
-def test_a_group_by_slices(rng, size):
-    index = draw_index(rng, 5003, 302) - 1
-    with on(**LITTLE):
-        assert steps_of(kf.group, index, size, invalid="skip").count("sort_keys") > 1
+@pytest.mark.parametrize(("size", "facts"), [(0, {}), (300, {}), (300, {"has_shared": False})])
+def test_a_group_by_slices(rng, size, facts):
+    index = (draw_index(rng, 50_003, 302) - 1).astype("int16")
+    with on(longest_sort=20_000, **LITTLE, **facts):
+        assert steps_of(kf.group, index, size, invalid="skip").count("place_slice") > 2
         groups = HERE.run(kf.group, index, size, invalid="skip")
     expected = reference.group(index, size, invalid="skip")
     reference.check((groups.sorted_index, groups.pos, groups.offsets), expected)
@@ -71,14 +71,14 @@ def test_a_group_by_slices(rng, size):
 def test_more_entries_than_pytorch_sorts(rng):
     src, index = draw(rng, 5003), draw_index(rng, 5003, 7)
     with on("sort", longest_sort=2000):
-        assert steps_of(kf.aggregate, src, index, size=7).count("sort_keys") == 3
+        assert steps_of(kf.aggregate, src, index, size=7).count("place_slice") == 6
         check(kf.aggregate, src, index, size=7)
 
 
 def test_slices_check_a_sorted_index_with_dropped_entries(rng):
     old, src, index = draw(rng, 41), draw(rng, 5003), np.sort(draw_index(rng, 5003, 41))
     index[rng.integers(0, 4000, 500)] = -1
-    _same_bits(None, "sort_keys", kf.scatter_add_with_sorted_, old, src, index, ignore_index=-1)
+    _same_bits(None, "place_slice", kf.scatter_add_with_sorted_, old, src, index, ignore_index=-1)
     index[-1] = 0
     with on(**LITTLE), pytest.raises(ValueError, match="not sorted"):
         HERE.run(kf.scatter_add_with_sorted_, old, src, index, ignore_index=-1)

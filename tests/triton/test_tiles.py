@@ -5,16 +5,21 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from rationals import assert_same
 
 import compiled
 import keyfold as kf
 import reference
 from compiled import FEW_CORES, HERE, TABLES, WILD, check, on, small, steps_of
 from keyfold.arrays import tensors
+from keyfold.backends.triton import plan
+from keyfold.backends.triton.nvidia import driver
 from keyfold.backends.triton.plan import STRATEGIES
 from keyfold.backends.triton.runtime import launcher
+from keyfold.core import exact
 from keyfold.core.dispatch import execute
 from keyfold.core.problem import Dots, Index
+from keyfold.torch import ties
 from support import array, draw, draw_index
 
 pytestmark = compiled.only
@@ -148,6 +153,70 @@ def test_nothing_is_launched_for_levels_that_no_run_of_a_groups_reaches(rng, lau
             assert launched == ["reduce_pieces"] * levels + ["reduce_runs"]
 
 
+def test_a_table_of_a_new_size_is_no_new_path(rng, monkeypatch):
+    """Recording one takes milliseconds."""
+    runs, run = [], driver.run
+    monkeypatch.setattr(driver, "run", lambda *args: (runs.append(None), run(*args)))
+    with on("private"):
+        for bins in range(13_000, 24_000, 1100):
+            check(kf.bincount, draw_index(rng, 300, bins), length=bins)
+    assert len(runs) <= 2
+
+
+@pytest.mark.parametrize(("width", "log"), [(1, False), (9, False), (6, True)])
+def test_softmax(rng, width, log):
+    with on():
+        check(
+            kf.softmax,
+            30 * draw(rng, (300, width)),
+            rng.integers(-1, 7, 300),
+            size=7,
+            log=log,
+            invalid="skip",
+        )
+
+
+def test_softmax_of_an_empty_batch():
+    with on():
+        assert HERE.run(kf.softmax, np.zeros((0, 5, 3), "float32"), np.arange(5), dim=1).shape == (0, 5, 3)
+
+
+def test_softmax_sorts_once(rng, launched, monkeypatch):
+    monkeypatch.setattr(plan, "_table_wins", lambda spec, encoding: False)
+    with on():
+        check(kf.softmax, draw(rng, (300, 9)), draw_index(rng, 300, 7), size=7)
+    assert launched.count("move_entries") * 2 == launched.count("spread_rows") > 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduce", "nan"),
+    [("float32", "amax", "propagate"), ("float64", "amin", "propagate"), ("float32", "amin", "omit")],
+)
+def test_ties_of_gathered_rows_are_tallied_as_on_the_cpu(rng, monkeypatch, dtype, reduce, nan):
+    src = rng.choice([0, -0.0, 1, 2, -1, np.inf, -np.inf, np.nan, -np.nan], (30, 6)).astype(dtype)
+    arrays = src, *rng.integers(0, 30, (2, 70)), small(rng, (30, 6), dtype)
+
+    def gradient(src, index, gather, incoming):
+        out = kf.aggregate(src.requires_grad_(), index, reduce, size=30, gather=gather, nan=nan)
+        return torch.autograd.grad(out, src, incoming)[0].cpu()
+
+    expected = gradient(*map(torch.tensor, arrays))
+    pulls, pull = [], ties.pull
+    monkeypatch.setattr(ties, "pull", lambda *args: (pulls.append(None), pull(*args))[1])
+    with on():
+        torch.testing.assert_close(gradient(*HERE.put(arrays)), expected)
+    assert pulls
+
+
+@pytest.mark.parametrize(("dtype", "reduce"), [("float32", "sum"), ("bfloat16", "mean"), ("float64", "mean")])
+def test_exact_sums_of_ordinary_data_need_no_second_pass(rng, monkeypatch, dtype, reduce):
+    src, index = draw(rng, (900, 6), dtype), np.minimum(draw_index(rng, 900, 200), 150)
+    expected = kf.aggregate(src, index, reduce, exact=True)
+    monkeypatch.setattr(exact, "_flat_keys", None)
+    with on(**SHORT_PIECES):
+        assert_same(HERE.run(kf.aggregate, src, index, reduce, exact=True), expected)
+
+
 def test_logsumexp_is_as_accurate_far_below_the_peak():
     gaps = np.append(np.linspace(0, 110, 500), [1e30, np.inf, np.nan]).astype("float32")
     src, index = np.stack([np.zeros_like(gaps), -gaps], 1).ravel(), np.arange(2 * len(gaps)) // 2
@@ -179,11 +248,12 @@ def test_messages_whose_gather_drops_some(rng):
         )
 
 
-@pytest.mark.parametrize("size", [255, 256, 257, 65535, 65536, 65537])
-def test_keys_at_the_edge_of_each_type(size):
+@pytest.mark.parametrize("has_shared", [True, False])
+@pytest.mark.parametrize("size", [255, 256, 257, 511, 512, 513, 65535, 65536, 65537, 2**18])
+def test_keys_at_the_edge_of_each_type_and_number_of_passes(size, has_shared):
     old, src = np.zeros(size, "int8"), array([1, 2, 4, 8, 16], "int8")
     for last, invalid in (0, "raise"), (-1, "skip"):
-        with on("sort"):
+        with on("sort", **{} if has_shared else {"has_shared": False}):
             check(
                 kf.index_add_,
                 old,
@@ -192,6 +262,30 @@ def test_keys_at_the_edge_of_each_type(size):
                 src,
                 invalid=invalid,
             )
+
+
+@pytest.mark.parametrize(("entries", "size"), [(8191, 3), (8192, 500), (8193, 3000), (20_000, 300_000)])
+def test_a_sort_of_several_tiles_is_stable(rng, entries, size):
+    index = np.where(rng.random(entries) < 0.3, size - 1, rng.integers(-1, size + 1, entries))
+    with on():
+        groups = HERE.run(kf.group, index, size, invalid="skip")
+    reference.check(
+        (groups.sorted_index, groups.pos, groups.offsets), reference.group(index, size, invalid="skip")
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"), [("bfloat16", 142), ("float16", 45), ("float32", 18), ("float64", 7)]
+)
+def test_a_thread_takes_several_vectors_of_a_row(rng, dtype, width):
+    """Among runs of every length up to two levels, and whole tiles of empty ones."""
+    index = rng.permutation(np.repeat(np.arange(9) * 13, [1, 2, 3, 4, 5, 8, 9, 23, 70]))
+    src, weights, gather = small(rng, (9, width), dtype), small(rng, 125, dtype), rng.integers(-1, 9, 125)
+    old = small(rng, (120, width), dtype)
+    with on("sort", **SHORT_PIECES):
+        check(kf.aggregate, src, index, size=120, gather=gather, weights=weights, invalid="skip")
+        check(kf.index_add_, old, 0, index, src[gather], exactly=True)
+        check(kf.index_reduce, old, 0, index, src[gather], "amax", include_self=False, exactly=True)
 
 
 def test_few_groups_of_many_are_found_by_search(rng):
@@ -223,7 +317,9 @@ def test_offsets_and_an_order_that_are_junk_stay_inside_the_arrays(rng):
         assert HERE.run(kf.aggregate, draw(rng, (100, 3)), groups).shape == (19, 3)
 
 
-@pytest.mark.parametrize(("dtype", "width"), list(zip(TYPES, [1100, 8, 3, 1], strict=True)))
+@pytest.mark.parametrize(
+    ("dtype", "width"), list(zip(TYPES * 2, [1100, 8, 3, 1, 4100, 70, 6, 33], strict=True))
+)
 def test_take(rng, dtype, width):
     with on():
         check(kf.take, draw(rng, (7, width), dtype), np.append(rng.integers(0, 7, 300), WILD), invalid="skip")
@@ -287,7 +383,7 @@ def test_counting_on_the_way_with_nothing_to_count():
 def test_a_chip_with_no_atomics_and_no_float64(rng):
     src, index = draw(rng, (150, 2), "float32", "prod"), draw_index(rng, 150, 5)
     with on(has_atomics=False, has_float64=False):
-        assert "sort_keys" in steps_of(kf.bincount, index)
+        assert "reduce_runs" in steps_of(kf.bincount, index)
         check(kf.bincount, index)
         check(kf.aggregate, src, index, "prod")
         with pytest.raises(TypeError, match="no arithmetic for float64"):

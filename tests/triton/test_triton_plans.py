@@ -36,6 +36,7 @@ def steps(plan):
     return [str(step).split()[0] for step in plan.recipe.steps]
 
 
+RADIX_PASS = ["count_digits", "sum_counts", "move_entries"]
 CALLS = {
     "counts": lambda n, **o: plan(kf.bincount, index(n), length=256, **o),
     "tokens": lambda n, **o: plan(kf.bincount, index(n), length=50257, **o),
@@ -57,7 +58,7 @@ CALLS = {
         ("many bins", "atomic", ["zero_", "fill_table"]),
         ("weights", "private", ["zero_", "fill_table", "fill_table", "finish_cells"]),
         ("points", "atomic", ["zero_", "fill_table", "fill_table", "finish_cells"]),
-        ("rows", "sort", ["read_keys", "sort_keys", "find_offsets", *["reduce_pieces"] * 3, "reduce_runs"]),
+        ("rows", "sort", [*RADIX_PASS * 2, "find_offsets", *["reduce_pieces"] * 3, "reduce_runs"]),
         ("sorted", "sorted", ["read_keys", "find_offsets", *["reduce_pieces"] * 3, "reduce_runs"]),
         ("groups", "grouped", [*["reduce_pieces"] * 3, "reduce_runs"]),
         ("elements", "owned", ["fill_own_tables"]),
@@ -105,9 +106,23 @@ def test_the_arithmetic_is_the_same_on_every_gpu(name, entries):
 @pytest.mark.parametrize(
     ("size", "dtype"), [(256, UINT8), (65536, INT16), (65537, INT32), (2**31 + 1, INT64)]
 )
-def test_keys_are_sorted_in_the_narrowest_type(size, dtype):
-    chosen = plan(kf.aggregate, data(2**20, 1, dtype=torch.uint8), index(2**20), "prod", size=size)
+def test_pytorch_sorts_keys_in_the_narrowest_type(size, dtype):
+    chosen = plan(
+        kf.aggregate, data(2**20, 1, dtype=torch.uint8), index(2**20), "prod", size=size, chip=MI300
+    )
     assert chosen.recipe.steps[1].args[0].dtype is dtype
+
+
+@pytest.mark.parametrize(
+    ("size", "passes"), [(1, 1), (512, 1), (513, 2), (2**18, 2), (2**18 + 1, 3), (2**31 - 1, 4)]
+)
+def test_the_radix_sort_takes_only_the_bits_that_keys_have(size, passes):
+    chosen = plan(kf.aggregate, data(2**20, 1, dtype=torch.uint8), index(2**20), "prod", size=size)
+    assert steps(chosen).count("move_entries") == passes
+
+
+def test_a_card_with_little_shared_memory_has_pytorch_sort():
+    assert "sort_keys" in steps(CALLS["rows"](2**22, chip=replace(H100, table_bytes=38 * 1024)))
 
 
 @pytest.mark.parametrize("reduce", ["sum", "prod", "mean", "amin", "amax"])
@@ -122,4 +137,4 @@ def test_a_sparse_update_costs_nothing_of_the_targets_size(reduce, entries):
 
 
 def test_rows_take_no_memory_of_the_terms_size():
-    assert CALLS["rows"](2**22).recipe.workspace < 16 * 2**22
+    assert CALLS["rows"](2**22).recipe.workspace < 18 * 2**22

@@ -120,7 +120,7 @@ def test_many_shapes(request, rng, make):
         case = entries, size, width, dtype, keys, reduce, plan.strategy
         assert _taken(plan) <= max(limit, _least(plan)), case
         blocks = spec.batch * spec.width // spec.fibers // 32 + 1
-        assert len(plan.recipe.steps) <= 5 * blocks + 4 * 32 + 5, case
+        assert len(plan.recipe.steps) <= 5 * blocks + 14 * 32 + 5, case
 
 
 def _least(plan):

@@ -19,11 +19,11 @@ class Plan(Protocol):
 
 class Backend(Protocol):
     NAME: str
-    PROVES_SUMS: bool  # see `Spec.exact`
-    TALLIES: bool  # it has the reduction "tally"
-    SPREADS: bool  # it has the kind "spread"
     HAS_STATISTICS: bool  # variances, quantiles of runs, numbering, and the kinds "summary" and "cumsum"
     KEEPS_EXPONENTS: bool  # a floating product with `return_arg` gives a mantissa and a power of two
+
+    def has_shortcuts(self, device: Any) -> bool:
+        """Whether it has there the kind "spread", the reduction "tally", and `Spec.exact`."""
 
     def plan(self, spec: Spec) -> Any:
         """A `Plan`. It reads no array and compiles nothing. Any length may be 0."""

@@ -85,7 +85,8 @@ def _wants_exact(index: Index, result: DType) -> bool:
 
 def _unsure_flag(lib: Library, backend: Backend, like: Array, result: DType) -> Array:
     """For an exact sum; None if the back end cannot prove it."""
-    return lib.full(like, (1,), 0, INT64) if backend.PROVES_SUMS and result.kind == "f" else None
+    proves = result.kind == "f" and backend.has_shortcuts(lib.device_of(like))
+    return lib.full(like, (1,), 0, INT64) if proves else None
 
 
 def _unforced(problem: Problem) -> Any:
@@ -239,13 +240,26 @@ def _softmax(lib: Library, backend: Backend, problem: Softmax) -> Array:
 
     def spread(take: Take, formula: str, operands: tuple[Array, ...], overwrites: bool) -> Array:
         first = operands[0]
-        if not backend.SPREADS:
+        if not backend.has_shortcuts(lib.device_of(first)):
             return lib.step(softmax.spread_by_operators, execute, take, formula, operands)
         out = first if overwrites else lib.empty(first, first.shape, lib.dtype_of(first))
         _run(backend, lowering.spread(lib, take, formula, operands, out))
         return out
 
+    if problem.grad is None and _would_sort(lib, backend, problem):
+        problem = replace(problem, index=statistics.grouped(solved, problem.index))
     return softmax.normalize(lib, solved, spread, problem)
+
+
+def _would_sort(lib: Library, backend: Backend, problem: Softmax) -> bool:
+    """Whether each of its two reductions would sort the index on a GPU."""
+    src, dim, index = problem.src, problem.dim, problem.index
+    if backend.NAME == "cpu" or index.is_elementwise or settings.current.get().strategy:
+        return False
+    target = Fresh(replace_axis(src.shape, dim, index.size), lib.dtype_of(src), 0)
+    out = lib.empty(src, target.shape, target.dtype)
+    spec, _ = lowering.scatter(lib, Scatter(target, dim, index, src, "sum", False), out, None)
+    return backend.plan(spec).strategy == "sort"
 
 
 def _dots(lib: Library, backend: Backend, problem: Dots) -> Array:

@@ -1,6 +1,6 @@
 """Exact sums on any back end: outputs of an ordinary pass are made again from sums of integers.
 
-A back end that `PROVES_SUMS` leaves NaN wherever it is unsure, and sets the flag `unsure`. Then only
+A back end that `has_shortcuts` leaves NaN wherever it is unsure, and sets the flag `unsure`. Then only
 those outputs are made again.
 """
 

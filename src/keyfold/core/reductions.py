@@ -84,6 +84,7 @@ REDUCTIONS = {
         Reduction("higher", math.nan, "", ranks=True, selects=True, is_internal=True),
         Reduction("replace", 0, "replace", selects=True, overwrites=True),
         # Of complex terms: the greatest real part, and the sum of the imaginary parts that come with it.
+        # Only a GPU's takes NaN, as the greatest or the least by its sign.
         Reduction("tally", -math.inf, "tally", is_internal=True),
     )
 }

@@ -1,7 +1,7 @@
 """Softmax within groups: two reductions, each spread back over the entries by a formula.
 
 A formula takes what has `where`, `eq` and `exp`, then the value of an entry's group, then the entry's own.
-The CPU compiles it into the kernel that spreads; a device runs it on PyTorch's operators.
+The CPU and GPUs compile it into the kernel that spreads; Ascend runs it on PyTorch's operators.
 """
 
 import math

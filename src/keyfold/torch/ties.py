@@ -4,6 +4,8 @@ Both are a "tally". The first counts each output's ties. A row is at most the gr
 that it reaches, so it can tie only in those whose greatest term is least; the second adds up their shares.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -27,7 +29,9 @@ def can_pull(problem: Scatter, grad: Tensor) -> bool:
     ):  # a tally has no derivative
         return False
     backend = backends.select(src.device.type)
-    return backend is not None and backend.TALLIES and not src.isnan().any()
+    if backend is None or not backend.has_shortcuts(src.device):
+        return False
+    return not (backend.NAME == "cpu" and src.isnan().any())
 
 
 def pull(problem: Scatter, grad: Tensor) -> Tensor:
@@ -35,6 +39,14 @@ def pull(problem: Scatter, grad: Tensor) -> Tensor:
     dtype = torch.promote_types(torch.promote_types(problem.src.dtype, grad.dtype), torch.float32)
     rows = problem.src.to(dtype) if REDUCTIONS[problem.reduce].identity < 0 else -problem.src.to(dtype)
     dim, index, gather = problem.dim, problem.index, problem.gather
-    peaks = reduce(torch.complex(rows, rows.new_ones(())), dim, index, "tally", gather=gather)
-    shares = reduce(torch.complex(-peaks.real, grad / peaks.imag), dim, gather, "tally", gather=index)
-    return torch.where(shares.real == -rows, shares.imag, 0).to(problem.src.dtype)
+    # A device would have to wait to rule out NaN.
+    nan = None if backends.select(rows.device.type).NAME == "cpu" else rows.isnan()  # type: ignore[union-attr]
+    omits = nan is not None and problem.omit_nan
+    ranked = rows if nan is None else rows.masked_fill(nan, math.nan)
+    peaks = reduce(
+        torch.complex(ranked, rows.new_ones(())), dim, index, "tally", gather=gather, omit_nan=omits
+    )
+    lows = -peaks.real if nan is None else peaks.real.neg().masked_fill_(peaks.real.isnan(), -math.nan)
+    shares = reduce(torch.complex(lows, grad / peaks.imag), dim, gather, "tally", gather=index)
+    ties = shares.real == -rows
+    return torch.where(ties if nan is None or omits else ties | nan, shares.imag, 0).to(problem.src.dtype)

@@ -13,10 +13,14 @@ from keyfold.core.errors import BadData
 from keyfold.core.reductions import REDUCTIONS
 from keyfold.core.spec import Buffers, Spec
 
-__all__ = ["NAME", "guess_length", "plan", "run"]
+__all__ = ["NAME", "guess_length", "has_shortcuts", "plan", "run"]
 
 NAME = "cpu"
-PROVES_SUMS = TALLIES = SPREADS = HAS_STATISTICS = KEEPS_EXPONENTS = True
+HAS_STATISTICS = KEEPS_EXPONENTS = True
+
+
+def has_shortcuts(device: Any) -> bool:
+    return True
 
 
 def plan(spec: Spec) -> Plan:

@@ -20,7 +20,12 @@ from keyfold.core.errors import MAX_SIZE, BadData
 from keyfold.core.spec import Buffers, Spec
 
 NAME = "triton"
-PROVES_SUMS = TALLIES = SPREADS = HAS_STATISTICS = KEEPS_EXPONENTS = False
+HAS_STATISTICS = KEEPS_EXPONENTS = False
+
+
+def has_shortcuts(device: torch.device) -> bool:
+    chip = chip_for(device)
+    return chip.planners is None and chip.has_float64
 
 
 def plan(spec: Spec) -> Plan:

@@ -35,7 +35,7 @@ class Chip:
 
 
 def room_for_tables(shared_bytes: int) -> int:
-    """Triton's layout changes have been seen to take 16 KB, and tables are padded and rounded up to 4 KB."""
+    """Triton's layout changes have been seen to take 16 KB, and tables are padded."""
     return (shared_bytes - 26 * 1024) // 4096 * 4096 - 256
 
 

@@ -181,6 +181,12 @@ def plan_take(spec: Spec, chip: Chip) -> Plan:
     return Plan("take", ("one launch checks the index and copies the rows",), recipe, spec, chip)
 
 
+def plan_spread(spec: Spec, chip: Chip) -> Plan:
+    recipe = Recipe(chip.most_programs)
+    take.record_spread(recipe, chip, spec)
+    return Plan("spread", ("one launch joins each group's row to those of its entries",), recipe, spec, chip)
+
+
 def plan_dots(spec: Spec, chip: Chip) -> Plan:
     recipe = Recipe(chip.most_programs)
     take.record_dots(recipe, chip, spec)

@@ -9,11 +9,21 @@ LEAST_BLOCK = 32  # columns of gathered rows that are reduced at once, however l
 
 # Terms of a run that a thread has in flight. On an H200, 8 seldom gains, and 2 loses up to half.
 UNROLL = 4
-# Rows that cannot be read in vectors take a warp each, with up to this many columns a thread.
-MOST_REPEATS = 4
+PIECES_UNROLL = 8  # the upper levels have too few threads to fill the chip
+STATE_BYTES = 32  # of one thread's columns; with half as many, bfloat16 rows take up to a third longer
+LEAST_LANES = 1  # that share a row
+RUN_REGISTERS = 96  # left to itself, the assembler takes 128 for such a thread
+PROGRAM_TERMS = 16  # for each lane, on average, that are worth starting a program
+LEAST_PROGRAMS = 128  # for a core, so that long runs even out
 
-# A call that sorts takes the host over 100 microseconds, in which atomics add about so many terms.
-MID_TERMS = 1 << 23
+DOT_STEPS = 4  # along a row; the fewer terms at once, the smaller the tree that each pair pays for
+DOT_ELEMENTS = 512  # of a tile
+DOT_WARPS = 4
+
+STRIP = 32  # columns of a table that lie together
+
+# A call that sorts takes 70 microseconds, in which atomics add about so many terms.
+MID_TERMS = 1 << 21
 BANDED_RATIO = 8  # entries an output, from which a pass saved is worth clearing and reading a larger table
 
 COMMON_THREADS, COMMON_TERMS = 256, 2  # of a program that updates the common table, and of each thread

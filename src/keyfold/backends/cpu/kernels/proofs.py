@@ -4,6 +4,7 @@ An output that cannot be proved becomes NaN, which sends it to the general metho
 """
 
 import math
+from types import SimpleNamespace
 
 from keyfold.backends.cpu.codegen.convert import convert
 from keyfold.backends.cpu.codegen.memory import Number
@@ -11,14 +12,15 @@ from keyfold.backends.cpu.codegen.vector import Vector
 from keyfold.backends.cpu.kernels.jobs import Variant
 from keyfold.backends.cpu.kernels.reducers import Reducer, State
 from keyfold.core.dtypes import FLOAT32, FLOAT64, UINT32, DType
+from keyfold.core.proofs import SAFE_COUNT, divided, outer_ends, rounded_ends, two_sum
 from keyfold.core.reductions import FLOAT32_TERMS, REDUCTIONS
 
-
-def _two_sum(a: Vector, b: Vector) -> tuple[Vector, Vector]:
-    """The rounded sum, and exactly what it lacks."""
-    total = a + b
-    taken = total - a
-    return total, (a - (total - taken)) + (b - taken)
+_ON_VECTORS = SimpleNamespace(
+    where=Vector.choose,
+    eq=Vector.equals,
+    abs=lambda x: x.apply("fabs"),
+    fma=lambda x, *rest: x.apply("fma", *rest),
+)
 
 
 class ProvenSum(Reducer):
@@ -39,13 +41,13 @@ class ProvenSum(Reducer):
         return [value, *[value.alike(-0.0)] * (len(self.planes) - 1)]
 
     def merge(self, a: State, b: State) -> State:
-        high, error = _two_sum(a[0], b[0])
+        high, error = two_sum(a[0], b[0])
         if len(a) == 2:
             return [high, a[1] + (error.apply("fabs") + b[1])]
-        low, error = _two_sum(a[1], error)
+        low, error = two_sum(a[1], error)
         lost = error.apply("fabs")
         if b[1] is not b[2]:  # it is more than one term
-            low, error = _two_sum(low, b[1])
+            low, error = two_sum(low, b[1])
             lost = lost + error.apply("fabs") + b[2]
         return [high, low, a[2] + lost]
 
@@ -53,16 +55,15 @@ class ProvenSum(Reducer):
         """The busy planes with one more term, and in which lanes that lost nothing."""
         *high, low = sums
         if high:
-            high[0], value = _two_sum(high[0], value)
+            high[0], value = two_sum(high[0], value)
         total = low + value
         return [*high, total], (total - low).equals(value) & (total - value).equals(low)
 
     def finish(self, state: State, count: Vector) -> Number:
         if len(state) == 3:
             return [self._proven(state, count)]
-        # Below that count, rounding a quotient to float64 first cannot move it onto a tie.
         divides, doubts = REDUCTIONS[self.variant.reduce].divides, state[1].differs(0)
-        doubts = doubts | (count > 1 << 27) if divides else doubts
+        doubts = doubts | (count > SAFE_COUNT) if divides else doubts
         return [
             doubts.anywhere(self.variant.defined_lanes).branch(
                 lambda: state[0].is_finite().choose(self._proven(state, count), state[0]),
@@ -77,18 +78,15 @@ class ProvenSum(Reducer):
     def _proven(self, state: State, count: Vector) -> Vector:
         assert self.variant.out
         result = self.variant.out.dtype
-        # The sum is within `doubt` of `value + rest`. The factor covers the rounding of `doubt` itself.
-        value, rest = _two_sum(*state[:2]) if len(state) == 3 else (state[0], state[0].alike(0))
-        doubt = state[-1] * 2
+        value, rest = two_sum(*state[:2]) if len(state) == 3 else (state[0], state[0].alike(0))
+        doubt = state[-1] * 2  # the factor covers the rounding of the doubt itself
         if REDUCTIONS[self.variant.reduce].divides:
-            value, rest, doubt = _quotient(value, rest, doubt, convert(count, FLOAT64))
+            value, rest, doubt = divided(_ON_VECTORS, value, rest, doubt, convert(count, FLOAT64))
         if result is FLOAT64:
-            doubt = doubt.equals(0).choose(doubt, doubt + rest.apply("fabs") * 2.0**-51)
-            low, high = value + (rest - doubt), value + (rest + doubt)
+            low, high = rounded_ends(_ON_VECTORS, value, rest, doubt)
         else:
-            doubt = doubt + rest.apply("fabs")
-            doubt = doubt.equals(0).choose(doubt, doubt * 2 + value.apply("fabs") * 2.0**-51)
-            low, high = (convert(convert(each, result), FLOAT64) for each in (value - doubt, value + doubt))
+            ends = outer_ends(_ON_VECTORS, value, rest, doubt)
+            low, high = (convert(convert(each, result), FLOAT64) for each in ends)
         return low.equals(high).choose(low, math.nan)
 
 
@@ -117,14 +115,3 @@ class RangedSum(Reducer):
         total, greatest, least = state
         scale = (greatest - least > self._exact_range).choose(greatest, 0).view(FLOAT32)
         return [total + 0.0, convert(scale, FLOAT64) * (FLOAT32_TERMS**2 * 2.0**-53)]
-
-
-def _quotient(value: Vector, rest: Vector, doubt: Vector, count: Vector) -> tuple[Vector, Vector, Vector]:
-    """As `value + rest` and its doubt, which stays 0 if nothing more is rounded, so ties can be told."""
-    quotient = value / count
-    remainder, lost = _two_sum((quotient * -1).apply("fma", count, value), rest)
-    rest = remainder / count
-    doubt = doubt + (lost.apply("fabs") + (rest * -1).apply("fma", count, remainder).apply("fabs")) * 2
-    is_tiny = (value.apply("fabs") < 2.0**-800) & value.differs(0)  # remainders may then underflow
-    has_tiny_doubt = (doubt < 2.0**-900) & doubt.differs(0)
-    return quotient, rest, is_tiny.choose(math.inf, has_tiny_doubt.choose(doubt, doubt / count))

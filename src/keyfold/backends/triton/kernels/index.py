@@ -85,6 +85,16 @@ def read_key(indices, gather, b, j, c, mask):
 
 
 @device_function
+def read_row(indices, b, j, c, rows, columns, BY_ELEMENT: tl.constexpr):
+    """As `read_key`, for a tile of a kernel that reads by the index. A row that is not kept is 0."""
+    if BY_ELEMENT:
+        row, kept, bad = read_key(indices, None, b, j, c, rows & columns)
+    else:
+        row, kept, bad = read_key(indices, None, b, j, j * 0, rows)
+    return tl.where(kept, row, 0).to(tl.int64), kept, bad
+
+
+@device_function
 def report(check, bad):
     if check.flag is not None:
         tl.store(check.flag, 1, tl.max(bad.to(tl.int32)) > 0)
@@ -100,7 +110,7 @@ def locate_terms(source, b, j, live):
         weight = load(source.weights, b, j, j * 0, live)
     if source.gather is not None:
         row, inside, ignored = read_index(source.gather, j * 0, j, j * 0, live)
-        row = tl.where(inside, row, 0).to(tl.int64)  # Ascend's compiler loads whatever a mask of data says
+        row = tl.where(inside, row, 0)  # Ascend's compiler loads whatever a mask of data says
         live &= inside & ~ignored
     return row, weight, live
 
@@ -122,7 +132,7 @@ def read_located(source, b, j, c, row, weight, live, wanted, REDUCER: tl.constex
 def read_states(source, b, j, c, live, wanted, REDUCER: tl.constexpr):
     """The states of the entries `j` that are `live`. Those of columns not `wanted` are unspecified."""
     row, weight, live = locate_terms(source, b, j, live)
-    return read_located(source, b, j, c, row, weight, live, wanted, REDUCER)
+    return read_located(source, b, j, c, row.to(tl.int64), weight, live, wanted, REDUCER)
 
 
 @kernel

@@ -8,8 +8,8 @@ import triton.language as tl
 
 from keyfold.backends.triton.kernels.index import read_key, read_states, report
 from keyfold.backends.triton.kernels.jit import kernel
+from keyfold.backends.triton.kernels.lanes import count_tiles, locate_tile, place_fiber
 from keyfold.backends.triton.kernels.reducers import finish, merge, merge_last_axis, neutral
-from keyfold.backends.triton.kernels.segmented import count_tiles, locate_tile, place_fiber
 from keyfold.backends.triton.kernels.views import first_unit
 
 
@@ -19,7 +19,8 @@ def reduce_pairwise(
 ):
     unit = first_unit()
     while unit < count_tiles(visits, fibers, TILE):
-        visit, copy, column = locate_tile(unit, fibers, TILE)
+        visit, copy, columns = locate_tile(unit, fibers, TILE)
+        (column,) = columns
         fiber, mine = visit // entries, visit % entries
         own_b, own_c = place_fiber(fibers, fiber, 0, 0)
         b, c = place_fiber(fibers, fiber, copy, column)

@@ -10,6 +10,8 @@ A state is a tuple of tensors. It ends with the number of its terms if `Reducer.
 | greatest | an integer that ascends with the term (descends, for amin), and with `ranks` its position |
 | last | the position and the value |
 | logsumexp | the greatest term, and the sum of the others' exponentials divided by its own |
+| proof | see `proofs` |
+| tally | the greatest real part as an integer, and the sum of the imaginary parts that come with it |
 """
 
 from dataclasses import dataclass
@@ -17,7 +19,9 @@ from typing import NamedTuple
 
 import triton.language as tl
 
+from keyfold.backends.triton.kernels.formulas import exponential
 from keyfold.backends.triton.kernels.jit import bits_type, device_function
+from keyfold.backends.triton.kernels.proofs import merge_proofs, proven
 from keyfold.backends.triton.kernels.views import View, convert, from_bits, load, store
 from keyfold.backends.triton.runtime.recipe import Buffer
 from keyfold.core.dtypes import DType
@@ -39,11 +43,16 @@ class Reducer:
     types: tuple[tl.dtype, ...]  # the same, for kernels
     neutral: tuple[int, ...]  # the bits of the state of no terms
 
+    @property
+    def parts(self) -> int:
+        """Of a state, without its count."""
+        return len(self.types) - self.counts
+
 
 class Target(NamedTuple):
     out: View
     base: View | None  # the old values, if anything reads them
-    arg: Buffer | None
+    arg: Buffer | None  # the positions that win, or the flag of a proof that fails
     fill: tuple[int, int] | None  # for outputs with no term, unless they keep or copy the old value
     writes_all: bool
 
@@ -109,6 +118,10 @@ def lift(term, position, live, REDUCER: tl.constexpr):
             state = (state[0], state[1] & 0xFFFFFFFF)
     elif REDUCER.kind == "logsumexp":
         state = (x, tl.full(x.shape, 0, x.dtype))
+    elif REDUCER.kind == "proof":
+        state = (x.to(tl.float64) + 0.0,) + neutral(x, REDUCER)[1 : REDUCER.parts]  # noqa: RUF005
+    elif REDUCER.kind == "tally":
+        state = (_by_sign(tl.where(x == 0, 0, x).to(REDUCER.types[0], bitcast=True), REDUCER), term[1])
     else:
         state = (x.to(REDUCER.types[0]),)
         if REDUCER.paired:
@@ -133,6 +146,10 @@ def merge(x, y, REDUCER: tl.constexpr):
         peak = tl.where(leads, x[0], y[0])
         lesser = (tl.where(leads, y[1], x[1]) + 1) * _share(tl.where(leads, y[0], x[0]), peak, REDUCER)
         state = (peak, tl.where(leads, x[1], y[1]) + lesser)
+    elif REDUCER.kind == "proof":
+        state = merge_proofs(x, y, REDUCER.parts)
+    elif REDUCER.kind == "tally":
+        state = (tl.maximum(x[0], y[0]), tl.where(x[0] < y[0], 0, x[1]) + tl.where(y[0] < x[0], 0, y[1]))
     elif REDUCER.kind == "prod":
         state = multiply((x[0], x[1]), (y[0], y[1])) if REDUCER.paired else (x[0] * y[0],)
     else:
@@ -147,17 +164,8 @@ def merge(x, y, REDUCER: tl.constexpr):
 
 @device_function
 def _share(x, peak, REDUCER: tl.constexpr):
-    gap = tl.where(x == peak, 0, x - peak)  # infinities must not meet in a difference
-    if REDUCER.splits_exp:  # into a power of two and a rest, with ln 2 in two parts
-        power = (tl.where(gap > -160, gap, -160) * 1.442695).to(tl.int32)
-        share = tl.exp(gap - power * 0.693359375 + power * 2.1219444e-4)
-        half = power >> 1  # the whole power may be out of range
-        share = (
-            share * from_bits(half + 127 << 23, tl.float32) * from_bits(power - half + 127 << 23, tl.float32)
-        )
-    else:
-        share = tl.exp(gap)
-    return share
+    # Infinities must not meet in a difference.
+    return exponential(tl.where(x == peak, 0, x - peak), REDUCER.splits_exp)
 
 
 @device_function
@@ -178,12 +186,17 @@ def merge_last_axis(state, HALVINGS: tl.constexpr, REDUCER: tl.constexpr):
 
 
 @device_function
+def _by_sign(bits, REDUCER: tl.constexpr):
+    """From a float's bits to an integer in its order, or back. A NaN lies at the end that its sign names."""
+    return tl.where(bits < 0, bits ^ ~REDUCER.neutral[0], bits)
+
+
+@device_function
 def _to_ordered(x, REDUCER: tl.constexpr):
     """A signed integer in the order of the reduction, in which -0 is below +0 and NaN beats everything."""
     LEAST: tl.constexpr = REDUCER.neutral[0]
     if REDUCER.term.is_floating():
-        key = x.to(REDUCER.types[0], bitcast=True)
-        key = tl.where(key < 0, key ^ ~LEAST, key)
+        key = _by_sign(x.to(REDUCER.types[0], bitcast=True), REDUCER)
     else:
         key = x.to(REDUCER.types[0])
         if REDUCER.term.is_int_unsigned():
@@ -201,7 +214,7 @@ def _from_ordered(key, REDUCER: tl.constexpr):
     if REDUCER.descends:
         key = ~key
     if REDUCER.term.is_floating():
-        x = tl.where(key < 0, key ^ ~LEAST, key).to(REDUCER.term, bitcast=True)
+        x = _by_sign(key, REDUCER).to(REDUCER.term, bitcast=True)
     elif REDUCER.term.is_int_unsigned():
         x = key ^ LEAST
     else:
@@ -237,6 +250,8 @@ def _result(state, terms, REDUCER: tl.constexpr):
         value = (_from_ordered(state[0], REDUCER),)
     elif REDUCER.kind == "last":
         value = (state[1], state[2]) if REDUCER.paired else (state[1],)
+    elif REDUCER.kind == "tally":
+        value = (_from_ordered(state[0], REDUCER), state[1])
     elif REDUCER.kind == "halves":
         value = (_floored_mean(state[0], state[1], terms),)
     elif REDUCER.kind == "logsumexp":
@@ -264,7 +279,12 @@ def finish(target, b, row, c, state, terms, mask, REDUCER: tl.constexpr):
     if REDUCER.include_self:
         state = merge(lift(as_term(old, REDUCER), row, touched, REDUCER), state, REDUCER)
         terms += 1
-    result = _result(state, tl.maximum(terms, 1), REDUCER)
+    if REDUCER.kind == "proof":
+        total, unsure = proven(state, tl.maximum(terms, 1), TYPE, REDUCER.divides, REDUCER.parts)
+        tl.store(target.arg, 1, tl.max((unsure & touched).to(tl.int32)) > 0)
+        result = (total,)
+    else:
+        result = _result(state, tl.maximum(terms, 1), REDUCER)
     value = ()
     for part in tl.static_range(len(result)):
         x = convert(result[part], TYPE)
@@ -274,6 +294,6 @@ def finish(target, b, row, c, state, terms, mask, REDUCER: tl.constexpr):
             x = tl.where(touched, x, old[part])
         value += (x,)
     store(target.out, b, row, c, value, mask)
-    if target.arg is not None:
+    if REDUCER.ranks and target.arg is not None:
         at = b * target.out.batch + row * target.out.entry + c * target.out.column
         tl.store(target.arg + at, state[1], touched)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from keyfold.backends.triton.kernels.index import read_index, read_key, report
+from keyfold.backends.triton.kernels.index import read_index, read_key, read_row, report
 from keyfold.backends.triton.kernels.jit import device_function, kernel
 from keyfold.backends.triton.kernels.reducers import as_term, finish, lift, merge, multiply, neutral
 from keyfold.backends.triton.kernels.views import (
@@ -30,12 +30,9 @@ def take_rows(out, src, indices, check, extents, BY_ELEMENT: tl.constexpr, BLOCK
     unit = first_unit()
     while unit < count_units(extents, BLOCK):
         b, j, c, rows, columns = locate(unit, extents, BLOCK)
-        if BY_ELEMENT:
-            row, kept, bad = read_key(indices, None, b, j, c, rows & columns)
-        else:
-            row, kept, bad = read_key(indices, None, b, j, j * 0, rows)
+        row, kept, bad = read_row(indices, b, j, c, rows, columns, BY_ELEMENT)
         report(check, bad)
-        found, value = load(src, b, tl.where(kept, row, 0).to(tl.int64), c, kept & columns), ()
+        found, value = load(src, b, row, c, kept & columns), ()
         for part in tl.static_range(len(found)):
             value += (tl.where(kept, found[part], from_bits(unit * 0, found[part].dtype)),)
         store(out, b, j, c, value, rows & columns)

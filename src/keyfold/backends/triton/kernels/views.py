@@ -35,6 +35,12 @@ class Block:
     batches: int
     entries: int
     columns: int
+    wraps: bool = False  # rows lie end to end instead, and it has `entries` vectors of `columns` from them
+
+    @property
+    def elements(self) -> int:
+        """With the idle ones that make it a power of two."""
+        return 1 << (self.batches * self.entries * self.columns - 1).bit_length()
 
 
 @device_function
@@ -55,20 +61,46 @@ def units_across(extents, BLOCK: tl.constexpr):
 
 @device_function
 def count_units(extents, BLOCK: tl.constexpr):
-    return tiles(extents.entries, BLOCK.entries) * units_across(extents, BLOCK)
+    if BLOCK.wraps:
+        units = tiles(extents.entries * (extents.width // BLOCK.columns), BLOCK.entries)
+    else:
+        units = tiles(extents.entries, BLOCK.entries) * units_across(extents, BLOCK)
+    return units
 
 
 @device_function
 def locate(unit, extents, BLOCK: tl.constexpr):
-    """The batches, entries and columns of a tile, each along its own axis, and which of them exist."""
+    """The batches, entries and columns of a tile, and which of them exist."""
+    if BLOCK.wraps:
+        b, j, c = _locate_vectors(unit, extents, BLOCK)
+    else:
+        b, j, c = _locate_box(unit, extents, BLOCK)
+    return b, j, c, (b < extents.batch) & (j < extents.entries), c < extents.width
+
+
+@device_function
+def _locate_box(unit, extents, BLOCK: tl.constexpr):
     column = unit % tiles(extents.width, BLOCK.columns) * BLOCK.columns
     rest = unit // tiles(extents.width, BLOCK.columns)
     batch = rest % tiles(extents.batch, BLOCK.batches) * BLOCK.batches
     entry = rest // tiles(extents.batch, BLOCK.batches) * BLOCK.entries
     b = batch + tl.arange(0, BLOCK.batches)[:, None, None]
     j = entry + tl.arange(0, BLOCK.entries)[None, :, None]
-    c = column + tl.arange(0, BLOCK.columns)[None, None, :]
-    return b, j, c, (b < extents.batch) & (j < extents.entries), c < extents.width
+    return b, j, column + tl.arange(0, BLOCK.columns)[None, None, :]
+
+
+@device_function
+def _locate_vectors(unit, extents, BLOCK: tl.constexpr):
+    """Of one batch of narrow rows. Only the tile's start takes a division in 64 bits."""
+    across, first = extents.width // BLOCK.columns, unit * BLOCK.entries
+    vector = (first % across + tl.arange(0, BLOCK.entries)[None, :, None]).to(tl.uint32)
+    row = vector // across.to(tl.uint32)
+    column = (vector - row * across.to(tl.uint32)).to(tl.int64) * BLOCK.columns
+    return (
+        tl.full((1, 1, 1), 0, tl.int64),
+        first // across + row,
+        column + tl.arange(0, BLOCK.columns)[None, None, :],
+    )
 
 
 @device_function

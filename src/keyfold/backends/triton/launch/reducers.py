@@ -24,6 +24,7 @@ _KINDS = {
     "amax": "greatest",
     "logsumexp": "logsumexp",
     "replace": "last",
+    "tally": "tally",
 }
 _LAST_POSITION = (1 << 63) - 1
 
@@ -38,6 +39,8 @@ def reducer_for(spec: Spec, chip: Chip, counts: bool = False) -> Reducer:
         refuse_float64(chip, result, *given)
         term = term if term.real is not FLOAT64 else COMPLEX64 if term.kind == "c" else FLOAT32
     kind = "halves" if facts.divides and not term.inexact else _KINDS[spec.reduce]
+    if spec.exact:  # its products are taken in float64
+        kind, term = "proof", FLOAT64 if result is FLOAT64 or spec.weights else term
     if term.inexact and term.itemsize == 2 and (kind != "last" or spec.omit_nan):
         term = FLOAT32
     counts = counts or spec.omit_nan or (spec.gather is not None and spec.gather.drops)
@@ -79,6 +82,8 @@ def _neutral_state(kind: str, term: DType, ranks: bool, chip: Chip) -> list[tupl
         "greatest": [(word, -(1 << word.digits))] + [(INT64, _LAST_POSITION)] * ranks,
         "last": [(INT64, -1), *[(term.real, 0)] * parts],
         "logsumexp": [(wide, -math.inf), (wide, 0)],
+        "proof": [(FLOAT64, -0.0)] * (3 if term is FLOAT64 else 2),
+        "tally": [(word, -(1 << word.digits)), (wide, 0)],
     }
     return states[kind]
 
@@ -94,7 +99,7 @@ def target_for(spec: Spec, writes_all: bool) -> Target:
     return Target(
         view(Slot.OUT, spec.out, spec.batch, spec.width),
         view(Slot.BASE, spec.base, spec.batch, spec.width) if spec.base and reads_base else None,
-        Buffer(Slot.ARG, INT64) if spec.return_arg else None,
+        Buffer(Slot.ARG, INT64) if spec.return_arg or spec.exact else None,
         spec.fill if writes_all and spec.base is None else None,
         writes_all,
     )

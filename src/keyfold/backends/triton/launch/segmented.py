@@ -1,13 +1,14 @@
 """Launches the reduction of runs."""
 
+from dataclasses import replace
+
 import torch
 
 from keyfold.arrays import tensors
 from keyfold.backends.triton.chip import Chip
+from keyfold.backends.triton.kernels.lanes import Fibers, Tile
 from keyfold.backends.triton.kernels.reducers import Reducer
 from keyfold.backends.triton.kernels.segmented import (
-    Fibers,
-    Tile,
     reduce_pieces,
     reduce_runs,
 )
@@ -17,7 +18,16 @@ from keyfold.backends.triton.launch.reducers import target_for
 from keyfold.backends.triton.launch.sort import is_sparse
 from keyfold.backends.triton.launch.workspace import stretches, workspace_limit
 from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot, count, divisor_of, extent
-from keyfold.backends.triton.tuning import LEAST_BLOCK, MOST_REPEATS, UNROLL
+from keyfold.backends.triton.tuning import (
+    LEAST_BLOCK,
+    LEAST_LANES,
+    LEAST_PROGRAMS,
+    PIECES_UNROLL,
+    PROGRAM_TERMS,
+    RUN_REGISTERS,
+    STATE_BYTES,
+    UNROLL,
+)
 from keyfold.core.dtypes import BY_NAME
 from keyfold.core.spec import Spec
 from keyfold.prepared.symbols import ceil_div, greatest, least, power_below, power_of_two
@@ -38,21 +48,41 @@ def tile_for(
         columns = min(power_of_two(width), chip.threads)
         lanes = min(chip.threads // columns, power_of_two(runs * ceil_div(width, columns)))
         return Tile(lanes, columns, min(terms_at_once, power_of_two(spec.entries)), 1, piece_bits)
-    most = vector = 1
-    if spec.src and spec.src.column == spec.src.dtype.itemsize:
-        by_column = reducer.dtypes[:-1] if reducer.counts and not reducer.omit_nan else reducer.dtypes
+    vector = 1
+    if spec.src and _is_dense(spec):
         # Vectors of several widths would have several layouts, and each term would change between them.
-        widest = max(each.itemsize for each in (*by_column, spec.src.dtype))
-        most = max(chip.load_bytes // widest, 1)
+        most = max(chip.load_bytes // max(*_column_bytes(reducer), spec.src.column), 1)
         vector = min(most, divisor_of(width), divisor_of(spec.src.entry // spec.src.column))
-    if vector == 1 < most and width > chip.threads:
-        columns = min(power_of_two(width), MOST_REPEATS * chip.threads)
-        return Tile(1, columns, terms_at_once, min(unroll, terms), piece_bits)
     return Tile(chip.threads, vector, terms_at_once, min(unroll, terms), piece_bits)
 
 
+def _terms_tile(spec: Spec, chip: Chip, reducer: Reducer, runs: int, width: int, terms: int) -> Tile:
+    """Repeats share the work of finding a term, and put more bytes in flight."""
+    tile = tile_for(spec, chip, reducer, runs, width, terms, UNROLL)
+    if chip.fits_tiles or not _is_dense(spec):
+        return tile
+    columns = least(STATE_BYTES // sum(_column_bytes(reducer)), width // LEAST_LANES)
+    return replace(tile, repeats=power_below(columns // tile.columns))
+
+
+def _is_dense(spec: Spec) -> bool:
+    return spec.src is not None and spec.src.column == spec.src.dtype.itemsize
+
+
+def _column_bytes(reducer: Reducer) -> list[int]:
+    """Of the parts of a state that each column has."""
+    parts = reducer.dtypes[:-1] if reducer.counts and not reducer.omit_nan else reducer.dtypes
+    return [each.itemsize for each in parts]
+
+
+def _resources(spec: Spec, reducer: Reducer, tile: Tile) -> dict[str, int]:
+    """Any kernel but the plainest would spill under the limit."""
+    is_plain = _column_bytes(reducer) == [4] and not (spec.weights and spec.weights.column)
+    return {"warps": 1, "registers": RUN_REGISTERS * (is_plain and tile.columns > 1 < tile.repeats)}
+
+
 def tile_count(tile: Tile, runs: int, copies: int, width: int) -> int:
-    return ceil_div(runs * copies * ceil_div(width, tile.columns), tile.lanes)
+    return ceil_div(runs * copies * ceil_div(width, tile.repeats * tile.columns), tile.lanes)
 
 
 def record_start(recipe: Recipe, spec: Spec) -> None:
@@ -88,15 +118,23 @@ def record_segmented(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer, r
     width = parts[0][2]  # a narrower last part keeps the tile
     for number, (fibers, *shape) in enumerate(parts):
         for level, slots in enumerate(levels):
-            tile = tile_for(spec, chip, reducer, slots, width, chip.piece, 2 * UNROLL if level else UNROLL)
+            shape_of_tile = spec, chip, reducer, slots, width, chip.piece
+            tile = tile_for(*shape_of_tile, PIECES_UNROLL) if level else _terms_tile(*shape_of_tile)
             args = source, runs, fibers, pieces, level + 1, sum(levels[:level]), level == 0, reducer, tile
-            least_run = chip.piece ** (level + 1)
-            recipe.launch(reduce_pieces, tile_count(tile, slots, *shape), *args, warps=1, least_run=least_run)
+            options = _resources(spec, reducer, tile) | {"least_run": chip.piece ** (level + 1)}
+            recipe.launch(reduce_pieces, tile_count(tile, slots, *shape), *args, **options)
         if not (writes_all or number):
             record_start(recipe, spec)
-        tile = tile_for(spec, chip, reducer, units, width, 1 if only_last else chip.piece, UNROLL)
+        tile = _terms_tile(spec, chip, reducer, units, width, 1 if only_last else chip.piece)
         last = target, source, runs, fibers, pieces, searches, reducer, tile
-        recipe.launch(reduce_runs, tile_count(tile, units, *shape), *last, warps=1)
+        programs = _programs(chip, tile_count(tile, units, *shape), units, spec.fibers * spec.entries)
+        recipe.launch(reduce_runs, programs, *last, **_resources(spec, reducer, tile))
+
+
+def _programs(chip: Chip, tiles: int, runs: int, entries: int) -> int:
+    """Where runs are short or empty, starting a program for each tile would take longer than its work."""
+    tiles_each = greatest(PROGRAM_TERMS * runs // (entries + runs), 1)
+    return least(tiles, greatest(tiles // tiles_each, LEAST_PROGRAMS * chip.cores))
 
 
 def _parts(spec: Spec, most: int) -> list[tuple[Fibers, int, int]]:

@@ -16,15 +16,18 @@ from keyfold.backends.triton.kernels.sort import (
     place_slice,
 )
 from keyfold.backends.triton.kernels.views import View
+from keyfold.backends.triton.launch import radix
 from keyfold.backends.triton.launch.index import alarm, check_for, indices_for, record_keys
 from keyfold.backends.triton.launch.reducers import reducer_for
 from keyfold.backends.triton.launch.table import record_counts
 from keyfold.backends.triton.launch.workspace import nominal_limit, stretches, workspace_limit
 from keyfold.backends.triton.runtime.recipe import Buffer, Constant, Recipe, Slot, count, extent
 from keyfold.backends.triton.tuning import LEAST_BLOCK, MOST_SLICES, SPARSE_RATIO
-from keyfold.core.dtypes import INT16, INT64, UINT8, DType, position_type
+from keyfold.core.dtypes import INT16, INT32, INT64, UINT8, DType, position_type
 from keyfold.core.spec import Spec
 from keyfold.prepared.symbols import ceil_div, greatest, least, power_of_two
+
+_Memory = radix.Memory | list[Buffer]  # for PyTorch's sort: the keys, the sorted keys and their positions
 
 
 def is_sparse(spec: Spec) -> bool:
@@ -62,10 +65,10 @@ def record_sort(recipe: Recipe, chip: Chip, spec: Spec) -> Runs:
         runs, keys = _record_by_slices(recipe, chip, spec, length), None
     else:
         dropped = _dropped_key(spec)
-        memory = _sort_memory(recipe, spec, dropped, length)
-        keys, order = _record_radix_sort(recipe, chip, spec, memory, dropped, Constant(0))
+        memory = _sort_memory(recipe, chip, spec, dropped, length)
+        keys, order = _record_sorted_keys(recipe, chip, spec, memory, dropped, Constant(0))
         runs = _record_offsets(recipe, chip, spec, order, keys, is_sparse(spec) and spec.kind != "group")
-        if spec.kind == "group":
+        if spec.kind == "group" and order.slot != Slot.ORDER:
             recipe.call(torch.Tensor.copy_, Buffer(Slot.ORDER, spec.out.dtype), order)
     if spec.ascends and spec.drops:  # the kept entries ascend if a stable sort leaves them in their order
         check, block = alarm(spec.waits), _fitted(chip, chip.block, spec.entries)
@@ -76,19 +79,19 @@ def record_sort(recipe: Recipe, chip: Chip, spec: Spec) -> Runs:
 
 def slice_length(chip: Chip, spec: Spec) -> int:
     """The entries of a fiber that are sorted at once: all, unless that takes too much memory."""
-    if _whole_bytes(spec) <= _room(chip, spec) and spec.entries <= chip.longest_sort:
+    if _whole_bytes(chip, spec) <= _room(chip, spec) and spec.entries <= chip.longest_sort:
         return spec.entries
-    most = (_room(chip, spec) - _placed_bytes(spec)) // _entry_bytes(spec, spec.size)
+    most = (_room(chip, spec) - _placed_bytes(spec)) // _entry_bytes(chip, spec, spec.size)
     most = least(greatest(most, ceil_div(spec.entries, MOST_SLICES), 1), chip.longest_sort)
-    if spec.entries <= chip.longest_sort and _whole_bytes(spec) <= _sliced_bytes(spec, most):
+    if spec.entries <= chip.longest_sort and _whole_bytes(chip, spec) <= _sliced_bytes(chip, spec, most):
         return spec.entries
     slices = greatest(ceil_div(spec.entries, most), 2)
     return ceil_div(spec.entries, slices)
 
 
 def is_large(chip: Chip, spec: Spec, even_by_slices: bool) -> bool:
-    """Whether a sort is likely to exceed the workspace, whatever the strides and the index's type are."""
-    each = _entry_bytes(spec, spec.size)
+    """Whether a sort is likely to exceed the workspace, whatever the chip, strides and index's type are."""
+    each = _library_bytes(spec, spec.size)
     taken = spec.entries * (each + 4 * spec.fibers)
     if even_by_slices:
         placed = spec.fibers * (spec.entries + spec.size) * _offset_type(spec).itemsize
@@ -122,16 +125,21 @@ def _borrowed_bytes(spec: Spec, key: DType) -> int:
     return key.itemsize + (16 if spec.fibers == 1 else 24)
 
 
-def _entry_bytes(spec: Spec, greatest_key: int) -> int:
-    """Of sorting one entry in every fiber."""
+def _entry_bytes(chip: Chip, spec: Spec, greatest_key: int) -> int:
+    """Of sorting one entry in every fiber. The radix sort has two keys, two positions and some counts."""
+    return 17 if radix.serves(chip, spec) else _library_bytes(spec, greatest_key)
+
+
+def _library_bytes(spec: Spec, greatest_key: int) -> int:
     key, _ = key_type(greatest_key)
     return spec.fibers * (2 * key.itemsize + 8 + _borrowed_bytes(spec, key))
 
 
-def _whole_bytes(spec: Spec) -> int:
+def _whole_bytes(chip: Chip, spec: Spec) -> int:
     slots = 0 if spec.kind == "group" else spec.entries if is_sparse(spec) else spec.size + 1
     offsets = spec.fibers * slots * _offset_type(spec).itemsize
-    return spec.entries * _entry_bytes(spec, _dropped_key(spec)) + offsets
+    lent = 8 if _own_arrays(spec) and radix.serves(chip, spec) else 0
+    return spec.entries * (_entry_bytes(chip, spec, _dropped_key(spec)) - lent) + offsets
 
 
 def _placed_bytes(spec: Spec) -> int:
@@ -140,20 +148,30 @@ def _placed_bytes(spec: Spec) -> int:
     )
 
 
-def _sliced_bytes(spec: Spec, length: int) -> int:
-    return _placed_bytes(spec) + length * _entry_bytes(spec, spec.size)
+def _sliced_bytes(chip: Chip, spec: Spec, length: int) -> int:
+    return _placed_bytes(spec) + length * _entry_bytes(chip, spec, spec.size)
 
 
-def _sort_memory(recipe: Recipe, spec: Spec, greatest_key: int, length: int) -> list[Buffer]:
-    """For the keys, the sorted keys and their positions."""
+def _own_arrays(spec: Spec) -> tuple[Buffer, Buffer] | None:
+    """The keys and the order of a new `Groups`, if the radix sort can end in them."""
+    is_narrow = spec.kind == "group" and spec.out.dtype is INT32
+    return (Buffer(Slot.OUT, INT32), Buffer(Slot.ORDER, INT32)) if is_narrow else None
+
+
+def _sort_memory(recipe: Recipe, chip: Chip, spec: Spec, greatest_key: int, length: int) -> _Memory:
+    if radix.serves(chip, spec):
+        return radix.memory_for(recipe, length, _own_arrays(spec) if length == spec.entries else None)
     key, _ = key_type(greatest_key)
     return [recipe.scratch(each, spec.fibers * length) for each in (key, key, INT64)]
 
 
-def _record_radix_sort(
-    recipe: Recipe, chip: Chip, spec: Spec, memory: list[Buffer], dropped: int, first: int | Constant
+def _record_sorted_keys(
+    recipe: Recipe, chip: Chip, spec: Spec, memory: _Memory, dropped: int, first: int | Constant
 ) -> tuple[SortedKeys, Buffer]:
-    """Write the keys from the entry `first` on in the narrowest type, and let PyTorch order each fiber."""
+    """Of each fiber, from the entry `first` on."""
+    if isinstance(memory, radix.Memory):
+        radix.record_passes(recipe, spec, memory, dropped, first)
+        return SortedKeys(memory.sorted[0], Constant(1), 0), memory.sorted[1]
     (dtype, bias), total = key_type(dropped), spec.fibers * spec.entries
     keys, in_order, order = (replace(each, length=total) for each in memory)
     batch = spec.own_width * spec.entries if spec.own_batch > 1 else 0
@@ -201,12 +219,15 @@ def _record_by_slices(recipe: Recipe, chip: Chip, spec: Spec, length: int) -> Ru
         if spec.kind == "group"
         else recipe.scratch(_offset_type(spec), spec.fibers * spec.entries)
     )
-    runs, memory = _new_runs(recipe, spec, spec.size, order), _sort_memory(recipe, spec, spec.size, length)
+    runs, memory = (
+        _new_runs(recipe, spec, spec.size, order),
+        _sort_memory(recipe, chip, spec, spec.size, length),
+    )
     record_counts(recipe, chip, spec, runs.offsets)
     recipe.call(torch.Tensor.cumsum_, runs.offsets, 0)
     block = _fitted(chip, chip.block // 8, spec.fibers * length)
     for first, entries in reversed(list(stretches(spec.entries, length))):
-        found = _record_radix_sort(recipe, chip, replace(spec, entries=entries), memory, spec.size, first)
+        found = _record_sorted_keys(recipe, chip, replace(spec, entries=entries), memory, spec.size, first)
         for is_placed in False, True:
             args = runs, Slice(*found, first, entries, is_placed), tl.constexpr(block)
             recipe.launch(place_slice, ceil_div(spec.fibers * entries, block), *args)

@@ -9,20 +9,20 @@ A program's own table is in shared memory where `nvidia.shared` serves, and othe
 
 from dataclasses import replace
 
-import torch
 import triton.language as tl
 
 from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.kernels.index import Check
 from keyfold.backends.triton.kernels.jit import element_type
 from keyfold.backends.triton.kernels.reducers import Reducer
-from keyfold.backends.triton.kernels.table import Entries, Sweep, fill_own_tables, fill_table, finish_cells
+from keyfold.backends.triton.kernels.table import fill_own_tables, fill_table, finish_cells
 from keyfold.backends.triton.kernels.table_encoding import (
     BANDS,
     Encoding,
     Table,
 )
 from keyfold.backends.triton.kernels.table_memory import LINES, Words
+from keyfold.backends.triton.kernels.table_sweep import Entries, Sweep
 from keyfold.backends.triton.kernels.views import Block, Extents
 from keyfold.backends.triton.launch.index import UNCHECKED, check_for, indices_for, record_keys, source_for
 from keyfold.backends.triton.launch.reducers import reducer_for, target_for
@@ -40,6 +40,7 @@ from keyfold.backends.triton.tuning import (
     LONG_INDEX,
     NOMINAL_BYTES,
     ONE_WORD_ENTRIES,
+    STRIP,
     TABLE_TERMS,
     TABLE_THREADS,
 )
@@ -75,13 +76,13 @@ def record_counts(recipe: Recipe, chip: Chip, spec: Spec, counts: Buffer) -> Non
         dense(INT64),
         INT64,
     )
-    recipe.call(torch.Tensor.zero_, counts)
+    recipe.clear(counts)
     if not spec.outputs:
         return
     common = _table(spec, spec.outputs, None, _common_words(counts, spec.outputs), _ONES)
     private = chip.has_shared and fits_on_chip(chip, spec, _ONES)  # and so takes no workspace
     sweep = _first_sweep(chip, spec, reducer_for(spec, chip, counts=True), _ONES, private)
-    _record_fill(recipe, chip, spec, common, replace(sweep, by_fiber=True), UNCHECKED)
+    _record_fill(recipe, chip, spec, common, replace(sweep, strip=1), UNCHECKED)
 
 
 def _record_common(
@@ -89,7 +90,7 @@ def _record_common(
 ) -> None:
     sweep, check = _first_sweep(chip, spec, reducer, encoding, private), check_for(spec)
     if encoding is _ONES and spec.out == dense(INT64, spec.size):
-        recipe.call(torch.Tensor.zero_, out := Buffer(Slot.OUT, INT64, 0, spec.outputs))
+        recipe.clear(out := Buffer(Slot.OUT, INT64, 0, spec.outputs))
         common = _table(spec, spec.outputs, None, _common_words(out, spec.outputs), _ONES)
         return _record_fill(recipe, chip, spec, common, sweep, check)
     wide = replace(encoding, word=INT64) if spec.entries >= LONG_INDEX else encoding
@@ -97,7 +98,7 @@ def _record_common(
     is_whole = private or spec.size <= most
     common, memory = _common_table(recipe, spec if is_whole else replace(spec, size=most), wide)
     for first, size in [(None, spec.size)] if is_whole else stretches(spec.size, most):
-        recipe.call(torch.Tensor.zero_, memory)
+        recipe.clear(memory)
         _record_fill(recipe, chip, replace(spec, size=size), common, sweep, check, first)
         check = UNCHECKED
         if spec.in_place:
@@ -109,14 +110,19 @@ def _record_common(
             source_for(spec),
             Constant(0) if is_whole else first,
         )
-        recipe.launch(finish_cells, units, *args, extents, reducer, encoding, block)
+        recipe.launch(
+            finish_cells, units, *args, extents, reducer, encoding, tl.constexpr(sweep.strip), block
+        )
 
 
 def _first_sweep(chip: Chip, spec: Spec, reducer: Reducer, encoding: Encoding, private: bool) -> Sweep:
     block = _block(chip, spec, TABLE_TERMS * TABLE_THREADS if private else COMMON_TERMS * COMMON_THREADS)
     sweep = Sweep(reducer, encoding, encoding.peaks, encoding.planes > 0, block, 0, measures=spec.measures)
     if not private:
-        return replace(sweep, vector=block.columns)
+        if block.columns == 4 and block.batches == 1 and spec.width == 3:  # points and colours
+            block = Block(1, block.elements // 3, 3)
+        strip = STRIP if spec.is_elementwise and spec.width > STRIP else 0
+        return replace(sweep, block=block, vector=block.columns, strip=strip)
     return _with_wide_loads(chip, spec, replace(sweep, words=_elements(chip, 2 * TABLE_THREADS)))
 
 
@@ -155,10 +161,9 @@ def _record_fill(
 
 
 def _with_cache(common: Table, sweep: Sweep) -> tuple[Table, int]:
-    """The common table as a sweep writes it, and the shared memory that this takes. Outliers are rare."""
-    if not sweep.is_cached:
+    """The common table as a sweep writes it, and the shared memory that this takes."""
+    if not (name := sweep.cached):
         return common, 0
-    name = "sums" if sweep.sums else "peaks"
     words = getattr(common, name)
     used = SPARE_BYTES + LINES.value * (words.data.dtype.itemsize + 4)
     return common._replace(**{name: words._replace(cache=used)}), used
@@ -295,9 +300,7 @@ def _own_table(
                 chip.has_shared,
             )
         )
-    # Each size is a module of its own on the device, so there are few.
-    shared_bytes = ceil_div(used, 4096) * 4096 if chip.has_shared else 0
-    return _table(spec, cells, parts[0], parts[1], encoding), shared_bytes
+    return _table(spec, cells, parts[0], parts[1], encoding), used if chip.has_shared else 0
 
 
 def term_bits(entries: int) -> int:

@@ -2,8 +2,8 @@
 
 from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.kernels.views import Block, Extents, View
-from keyfold.backends.triton.runtime.recipe import Buffer, Constant, count, extent
-from keyfold.core.spec import Operand
+from keyfold.backends.triton.runtime.recipe import Buffer, Constant, count, divisor_of, extent
+from keyfold.core.spec import Operand, Spec
 from keyfold.prepared.symbols import ceil_div, power_of_two
 
 
@@ -32,3 +32,13 @@ def cover(chip: Chip, batch: int, entries: int, width: int, elements: int = 0) -
     block = Block(min(batches, power_of_two(batch)) if chip.fits_tiles else batches, rows, columns)
     units = ceil_div(batch, block.batches) * ceil_div(entries, rows) * ceil_div(width, columns)
     return Extents(count(batch), entries, extent(width)), block, units
+
+
+def cover_rows(chip: Chip, spec: Spec) -> tuple[Extents, Block, int]:
+    """As `cover`, of the terms. Rows that would leave much of a tile idle are laid end to end."""
+    width = spec.width
+    if chip.fits_tiles or spec.batch != 1 or width >= 4 * chip.block or width == power_of_two(width):
+        return cover(chip, spec.batch, spec.entries, width)
+    vector = min(divisor_of(width), max(chip.load_bytes // spec.out.dtype.itemsize, 1))
+    block = Block(1, chip.block // vector, vector, wraps=True)
+    return Extents(count(1), spec.entries, extent(width)), block, ceil_div(spec.entries * width, chip.block)

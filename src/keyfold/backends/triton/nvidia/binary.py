@@ -1,11 +1,9 @@
-"""Readies a compiled kernel that keeps tables in shared memory."""
+"""Checks a compiled kernel that keeps tables in shared memory."""
 
 import ast
 import re
 import warnings
 from typing import Any
-
-from triton.compiler import make_backend
 
 from keyfold.core.errors import BadData
 
@@ -18,8 +16,7 @@ class Replan(BadData):
     """The plan must be made again. As after bad data, nothing is written, and a replay starts afresh."""
 
 
-def reserve_shared(binary: Any, extra: int) -> None:
-    """Ask for `extra` bytes of shared memory beyond the compiler's own, before the kernel is loaded."""
+def check_tables(binary: Any) -> None:
     global is_trusted
     if not adds_once(binary.asm.get("ttgir")):
         is_trusted = False
@@ -30,8 +27,6 @@ def reserve_shared(binary: Any, extra: int) -> None:
             stacklevel=1,
         )
         raise Replan
-    binary.metadata = binary.metadata._replace(shared=-(-binary.metadata.shared // 16) * 16 + extra)
-    binary.packed_metadata = make_backend(binary.metadata.target).pack_metadata(binary.metadata)
 
 
 def adds_once(ir: str | None) -> bool:

@@ -16,13 +16,15 @@ from keyfold.backends.cpu.kernels.cuda_queue import Queue, submit
 from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.nvidia import flags
 from keyfold.backends.triton.runtime import launcher
-from keyfold.backends.triton.runtime.recipe import Buffer, Launch, LibraryCall, Multiple, Recipe, Slot
+from keyfold.backends.triton.runtime.recipe import Buffer, Clear, Launch, LibraryCall, Multiple, Recipe, Slot
 from keyfold.core.spec import Buffers, Spec
 from keyfold.prepared.recording import DIRECT, effects
-from keyfold.prepared.symbols import Symbol, Unrecordable
+from keyfold.prepared.symbols import Symbol, Unrecordable, ceil_div
 
 Command = tuple[int, ...]
 _Unary = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+_Ternary = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 3)
+_MOST_DYNAMIC_SHARED = 8  # the attribute's number
 _MOST_RECORDED = 40  # steps; a tape would run out of room half-way through many more
 _SCRATCH = 0, 0  # Triton gives each kernel two more pointers, which none of keyfold's uses
 
@@ -32,6 +34,14 @@ class _Arrays(NamedTuple):
 
     slots: tuple[Any, ...]
     addresses: list[int]
+
+
+class _Call(NamedTuple):
+    """The arguments of `launcher.call`, for a step that only PyTorch can take."""
+
+    step: LibraryCall
+    numbers: Sequence[int]
+    slots: tuple[Any, ...]
 
 
 def serves(chip: Chip, device: torch.device) -> bool:
@@ -59,18 +69,17 @@ def run(recipe: Recipe, chip: Chip, spec: Spec, buffers: Sequence[Buffers]) -> N
         passes.append((arrays, kernels))
     stream, flag, event = lib.step(_begin, device, bool(recipe.checked_after))
 
-    def commands(steps: Sequence[Launch | LibraryCall]) -> list[Any]:
-        """A `Command` for each step, or else the arguments of `launcher.call`."""
-        found: list[Any] = []
+    def commands(steps: Sequence[Launch | LibraryCall]) -> list[Command | _Call]:
+        found: list[Command | _Call] = []
         for (arrays, kernels), step in itertools.product(passes, steps):
             arrays.addresses[Slot.FLAG] = flag
             if step in kernels:
                 found.append(_launch(step, kernels[step], arrays.addresses))
-            elif isinstance(step, LibraryCall) and step.function is torch.Tensor.zero_:
+            elif isinstance(step, Clear):
                 start, length = _address(step.args[0], arrays.addresses), step.args[0].nbytes
                 found.append(_command("cuMemsetD8Async", start, 0, length, stream))
             elif isinstance(step, LibraryCall):
-                found.append([launcher.fixed(step), launcher.numbers_of(step), arrays.slots])
+                found.append(_Call(launcher.fixed(step), launcher.numbers_of(step), arrays.slots))
         return found
 
     checking, preparing, writing = map(commands, recipe.stages(spec.in_place))
@@ -89,7 +98,7 @@ def _begin(device: torch.device, waits: bool) -> tuple[int, int, int]:
 
 def _issue(lib: Any, device: torch.device, stream: int, commands: list[Any], writes: bool) -> None:
     for kind, alike in itertools.groupby(commands, type):
-        if kind is list:
+        if kind is _Call:
             for arguments in alike:
                 lib.step(launcher.call, *arguments, writes=writes)
             continue
@@ -116,6 +125,7 @@ def _launch(step: Launch, kernel: "_Kernel", addresses: Sequence[int]) -> Comman
         if type(leaf) in (Buffer, Multiple, int, Symbol)
     ]
     function, threads, shared_bytes = kernel
+    shared_bytes += step.shared_bytes
     return _command("cuLaunchKernel", function, step.programs, threads, shared_bytes, *parameters, *_SCRATCH)
 
 
@@ -126,7 +136,7 @@ def _address(buffer: Buffer, addresses: Sequence[int]) -> int:
 class _Kernel(NamedTuple):
     function: int
     threads: int
-    shared_bytes: int
+    shared_bytes: int  # of the compiler's own
 
 
 def _loaded(step: Launch, device: int, aligned: bool) -> _Kernel:
@@ -134,7 +144,10 @@ def _loaded(step: Launch, device: int, aligned: bool) -> _Kernel:
         facts, utils = binary.metadata, triton.runtime.driver.active.utils
         assert not facts.global_scratch_size and not facts.profile_scratch_size
         function = utils.load_binary(binary.name, binary.kernel, facts.shared, device)[1]
-        return _Kernel(function, 32 * facts.num_warps, facts.shared)
+        if step.shared_bytes:  # so that each launch may ask for what its table takes
+            most = utils.get_device_properties(device)["max_shared_mem"]
+            _check(_Ternary(_function("cuFuncSetAttribute"))(function, _MOST_DYNAMIC_SHARED, most))
+        return _Kernel(function, 32 * facts.num_warps, ceil_div(facts.shared, 16) * 16)
 
     # Triton compiles for PyTorch's current device, and loads into the current context.
     with torch.accelerator.device_index(device):

@@ -44,8 +44,8 @@ _GET64 = tl.constexpr("{ .reg .pred on; setp.ne.b32 on, $3, 0; mov.b64 $0, $2; @
 @device_function
 def _access(NARROW: tl.constexpr, WIDE: tl.constexpr, from_end, slot, value, mask):
     """One instruction on words of `value`'s type, in the table at `from_end` bytes before the end."""
-    start = tl.inline_asm_elementwise(_END, "=r", [], tl.int32, is_pure=True, pack=1) - from_end.to(tl.int32)
-    at = start + slot.to(tl.int32) * (value.dtype.primitive_bitwidth // 8)
+    start = tl.inline_asm_elementwise(_END, "=r", [], tl.int32, is_pure=True, pack=1) - from_end
+    at = start.to(tl.int32) + slot.to(tl.int32) * (value.dtype.primitive_bitwidth // 8)
     # `=&`: the result is written before the address is read, so they must not share a register.
     if value.dtype.primitive_bitwidth == 32:
         result = tl.inline_asm_elementwise(

@@ -20,7 +20,7 @@ from keyfold.arrays import tensors
 from keyfold.backends import Unavailable
 from keyfold.backends.triton.chip import Chip
 from keyfold.backends.triton.kernels.jit import INTERPRETING, element_type
-from keyfold.backends.triton.nvidia.binary import reserve_shared
+from keyfold.backends.triton.nvidia.binary import check_tables
 from keyfold.backends.triton.runtime.recipe import (
     Buffer,
     Constant,
@@ -113,8 +113,8 @@ def allocate(workspace: int, device: torch.device) -> torch.Tensor:
 
 
 def numbers_of(step: Launch | LibraryCall) -> tuple[int, ...]:
-    """Its programs, and then all in its arguments that the compiler does not see."""
-    numbers = [getattr(step, "programs", 0)]
+    """Its programs and shared bytes, and then all in its arguments that the compiler does not see."""
+    numbers = [step.programs, step.shared_bytes] if isinstance(step, Launch) else []
     for _, leaf in leaves(step.args):
         if type(leaf) is Buffer:
             numbers += leaf.offset, leaf.length
@@ -125,8 +125,9 @@ def numbers_of(step: Launch | LibraryCall) -> tuple[int, ...]:
 
 def bound(step: Any, numbers: Integers) -> Any:
     """The step with other `numbers_of`."""
-    programs, *rest = numbers
-    following = iter(rest).__next__
+    following = iter(numbers).__next__
+    if isinstance(step, Launch):
+        step = replace(step, programs=following(), shared_bytes=following())
 
     def filled(leaf: Any) -> Any:
         if type(leaf) is Buffer:
@@ -135,12 +136,7 @@ def bound(step: Any, numbers: Integers) -> Any:
             return Multiple(following(), leaf.of)
         return following() if type(leaf) in (int, Symbol) else leaf
 
-    args = _map(filled, step.args)
-    return (
-        replace(step, programs=programs, args=args)
-        if isinstance(step, Launch)
-        else LibraryCall(step.function, args)
-    )
+    return replace(step, args=_map(filled, step.args))
 
 
 def fixed(step: Any) -> Any:
@@ -155,14 +151,12 @@ def fixed(step: Any) -> Any:
 
     step = bound(step, [present(each) for each in numbers_of(step)])
     step.args = _map(pinned, step.args)
-    if isinstance(step, Launch):
-        step.shared_bytes = int(step.shared_bytes)
     return step
 
 
 def call(step: LibraryCall, numbers: Integers, slots: Sequence[Any]) -> None:
     """Each of its arguments is a `Buffer` or an integer."""
-    following, args = iter(numbers[1:]).__next__, []
+    following, args = iter(numbers).__next__, []
     for arg in step.args:
         if type(arg) is not Buffer:
             args.append(following())
@@ -251,12 +245,12 @@ _binaries: dict[Any, Any] = {}
 def loaded(step: Launch, device: int | None, aligned: bool, load: Callable[[Any], Any]) -> Any:
     """What `load` makes of the step's compiled kernel, once for each device."""
     specialised = specialise(step, aligned)
-    key = device, specialised, step.warps, step.registers, step.shared_bytes
+    key = device, specialised, step.warps, step.registers, step.shared_bytes > 0
     if key not in _binaries:
         try:
             binary = triton.compile(source(*specialised), options=options(step))
             if step.shared_bytes:
-                reserve_shared(binary, step.shared_bytes)
+                check_tables(binary)
             # Two threads that get here must both use the one that stays: a dropped binary unloads its code.
             _binaries.setdefault(key, load(binary))
         except (OSError, CalledProcessError, RuntimeError) as error:  # as where its cache cannot be written
@@ -304,7 +298,7 @@ def _binder(args: tuple[Any, ...]) -> Callable[[Integers, Integers], tuple[Any, 
             return f"addresses[{arg.slot:d}]" + f" + numbers[{offset}]" * (arg.slot == Slot.WORKSPACE)
         return f"numbers[{next(counter)}]" if type(arg) in (int, Multiple) else "None"
 
-    counter = itertools.count(1)
+    counter = itertools.count(2)
     return _expression(text(args))
 
 

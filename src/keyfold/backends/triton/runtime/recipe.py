@@ -17,6 +17,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+import torch
+
 from keyfold.core.dtypes import DType
 from keyfold.prepared.symbols import greatest, least
 
@@ -104,6 +106,10 @@ class LibraryCall:
         return self.function.__name__
 
 
+class Clear(LibraryCall):
+    """Zeroes a buffer of known length, which a driver can also do."""
+
+
 @dataclass(eq=False)
 class Recipe:
     most_programs: int  # kernels stride over their units of work, so any number of programs does them all
@@ -130,6 +136,9 @@ class Recipe:
     def call(self, function: Callable[..., Any], *args: Any, borrows: int = 0) -> None:
         self.steps.append(LibraryCall(function, args))
         self.borrowed = greatest(self.borrowed, borrows)
+
+    def clear(self, buffer: Buffer) -> None:
+        self.steps.append(Clear(torch.Tensor.zero_, (buffer,)))
 
     def await_check(self) -> None:
         """The steps from here on write to the caller's array, so they must not start before the verdict."""

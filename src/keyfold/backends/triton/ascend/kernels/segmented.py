@@ -23,8 +23,8 @@ from keyfold.backends.triton.ascend.kernels.reducers import (
 from keyfold.backends.triton.ascend.kernels.vectors import span
 from keyfold.backends.triton.kernels.index import read_key, read_states
 from keyfold.backends.triton.kernels.jit import device_function, kernel
+from keyfold.backends.triton.kernels.lanes import place_fiber
 from keyfold.backends.triton.kernels.reducers import merge, neutral
-from keyfold.backends.triton.kernels.segmented import place_fiber
 from keyfold.backends.triton.kernels.sort import first_above, read_sorted
 from keyfold.backends.triton.kernels.views import first_unit, tiles
 
