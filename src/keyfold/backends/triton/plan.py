@@ -9,7 +9,6 @@ from keyfold.backends.triton.kernels.index import KeyStore
 from keyfold.backends.triton.kernels.reducers import Reducer
 from keyfold.backends.triton.kernels.sort import Runs
 from keyfold.backends.triton.kernels.table_encoding import Encoding
-from keyfold.backends.triton.kernels.views import Block
 from keyfold.backends.triton.launch import pairwise, segmented, sort, table, take
 from keyfold.backends.triton.launch.index import UNCHECKED, check_for, record_bounds, record_keys
 from keyfold.backends.triton.launch.reducers import reducer_for
@@ -95,7 +94,7 @@ def _choose(spec: Spec, chip: Chip, encoding: Encoding | None, forced: str | Non
         ),
         "owned": (
             owned,
-            tabled and owned and _owning_wins(spec, chip, owned),
+            tabled and _owning_wins(spec, chip),
             "a program takes whole fibers and keeps their table to itself, so one launch does everything",
         ),
         "private": (
@@ -128,11 +127,11 @@ def _table_wins(spec: Spec, encoding: Encoding) -> bool:
     return small or spec.terms <= MID_TERMS or spec.batch * spec.width <= 4 * spec.fibers
 
 
-def _owning_wins(spec: Spec, chip: Chip, block: Block) -> bool:
-    """One launch is worth more than idle cores or reads of single columns, but only in a small call."""
+def _owning_wins(spec: Spec, chip: Chip) -> bool:
+    """One launch is worth more than idle cores, but only in a small call."""
     if spec.entries <= SHORT_FIBER and spec.terms <= FEW_TERMS:
         return True
-    return spec.batch * spec.width >= chip.cores // 2 and block.columns >= min(spec.width, 8)
+    return spec.batch * spec.width >= chip.cores // 2
 
 
 def _record_empty(recipe: Recipe, chip: Chip, spec: Spec, reducer: Reducer) -> None:

@@ -11,14 +11,13 @@ LEAST_BLOCK = 32  # columns of gathered rows that are reduced at once, however l
 UNROLL = 4
 PIECES_UNROLL = 8  # the upper levels have too few threads to fill the chip
 STATE_BYTES = 32  # of one thread's columns; with half as many, bfloat16 rows take up to a third longer
-LEAST_LANES = 1  # that share a row
+MOST_REPEATS = 4  # with 8, rows of an odd width take a fifth longer
 RUN_REGISTERS = 96  # left to itself, the assembler takes 128 for such a thread
 PROGRAM_TERMS = 16  # for each lane, on average, that are worth starting a program
 LEAST_PROGRAMS = 128  # for a core, so that long runs even out
 
 DOT_STEPS = 4  # along a row; the fewer terms at once, the smaller the tree that each pair pays for
-DOT_ELEMENTS = 512  # of a tile
-DOT_WARPS = 4
+DOT_ELEMENTS = 256  # of a tile
 
 STRIP = 32  # columns of a table that lie together
 

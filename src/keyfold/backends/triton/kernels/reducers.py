@@ -266,16 +266,36 @@ def _result(state, terms, REDUCER: tl.constexpr):
 
 
 @device_function
+def _touched(state, terms, mask, REDUCER: tl.constexpr):
+    return mask & ((state[-1] if REDUCER.counts else terms) > 0)
+
+
+@device_function
+def read_old(target, b, row, c, state, terms, mask, REDUCER: tl.constexpr):
+    """The old values that `write_outputs` needs."""
+    old = (c,)
+    if target.base is not None:
+        touched = _touched(state, terms, mask, REDUCER)
+        written = mask if target.writes_all else touched
+        old = load(target.base, b, row, c, written if REDUCER.include_self else written & ~touched)
+    return old
+
+
+@device_function
 def finish(target, b, row, c, state, terms, mask, REDUCER: tl.constexpr):
     """Write outputs from their states. `terms` is their number of terms, unless the states hold it."""
+    old = read_old(target, b, row, c, state, terms, mask, REDUCER)
+    write_outputs(target, b, row, c, state, terms, old, mask, REDUCER)
+
+
+@device_function
+def write_outputs(target, b, row, c, state, terms, old, mask, REDUCER: tl.constexpr):
     TYPE: tl.constexpr = target.out.data.dtype.element_ty
+    touched = _touched(state, terms, mask, REDUCER)
     if REDUCER.counts:
         terms = state[-1]
-    touched = mask & (terms > 0)
     if not target.writes_all:
         mask = touched
-    if target.base is not None:
-        old = load(target.base, b, row, c, mask if REDUCER.include_self else mask & ~touched)
     if REDUCER.include_self:
         state = merge(lift(as_term(old, REDUCER), row, touched, REDUCER), state, REDUCER)
         terms += 1

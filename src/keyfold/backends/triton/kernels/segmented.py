@@ -24,7 +24,7 @@ from keyfold.backends.triton.kernels.folding import (
 )
 from keyfold.backends.triton.kernels.jit import device_function, kernel
 from keyfold.backends.triton.kernels.lanes import count_tiles, locate_tile, place_fiber
-from keyfold.backends.triton.kernels.reducers import finish
+from keyfold.backends.triton.kernels.reducers import read_old, write_outputs
 from keyfold.backends.triton.kernels.sort import SortedKeys, first_above, read_sorted
 from keyfold.backends.triton.kernels.views import first_unit
 
@@ -121,10 +121,17 @@ def _reduce_run(
 
 @device_function
 def _finish_repeats(target, fibers, lanes, row, states, length, mask, REDUCER: tl.constexpr):
+    """All old values are read first: a load cannot pass a store that may be to the same place."""
     b, c, _, columns = lanes
+    olds = ()
     for repeat in tl.static_range(len(columns)):
         wanted = mask & (columns[repeat] < fibers.width)
-        finish(target, b, row, c + columns[repeat], states[repeat], length, wanted, REDUCER)
+        olds += (read_old(target, b, row, c + columns[repeat], states[repeat], length, wanted, REDUCER),)
+    for repeat in tl.static_range(len(columns)):
+        wanted = mask & (columns[repeat] < fibers.width)
+        write_outputs(
+            target, b, row, c + columns[repeat], states[repeat], length, olds[repeat], wanted, REDUCER
+        )
 
 
 @kernel

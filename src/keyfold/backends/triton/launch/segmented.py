@@ -20,8 +20,8 @@ from keyfold.backends.triton.launch.workspace import stretches, workspace_limit
 from keyfold.backends.triton.runtime.recipe import Buffer, Recipe, Slot, count, divisor_of, extent
 from keyfold.backends.triton.tuning import (
     LEAST_BLOCK,
-    LEAST_LANES,
     LEAST_PROGRAMS,
+    MOST_REPEATS,
     PIECES_UNROLL,
     PROGRAM_TERMS,
     RUN_REGISTERS,
@@ -61,7 +61,7 @@ def _terms_tile(spec: Spec, chip: Chip, reducer: Reducer, runs: int, width: int,
     tile = tile_for(spec, chip, reducer, runs, width, terms, UNROLL)
     if chip.fits_tiles or not _is_dense(spec):
         return tile
-    columns = least(STATE_BYTES // sum(_column_bytes(reducer)), width // LEAST_LANES)
+    columns = least(STATE_BYTES // sum(_column_bytes(reducer)), width, MOST_REPEATS * tile.columns)
     return replace(tile, repeats=power_below(columns // tile.columns))
 
 

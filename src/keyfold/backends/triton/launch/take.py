@@ -13,7 +13,7 @@ from keyfold.backends.triton.launch.index import check_for, indices_for, record_
 from keyfold.backends.triton.launch.reducers import reducer_for, target_for
 from keyfold.backends.triton.launch.views import cover_rows, view
 from keyfold.backends.triton.runtime.recipe import Recipe, Slot, extent
-from keyfold.backends.triton.tuning import DOT_ELEMENTS, DOT_STEPS, DOT_WARPS
+from keyfold.backends.triton.tuning import DOT_ELEMENTS, DOT_STEPS
 from keyfold.core.softmax import FORMULAS
 from keyfold.core.spec import Spec
 from keyfold.prepared.symbols import ceil_div, greatest, least, power_of_two
@@ -52,7 +52,7 @@ def record_dots(recipe: Recipe, chip: Chip, spec: Spec) -> None:
         tile = Tile(min(max(chip.block // 2 // terms, 1), power_of_two(pairs)), terms=terms)
     else:
         terms = least(depth, greatest(depth // DOT_STEPS, 8), 128)
-        tile = Tile(greatest(least(DOT_ELEMENTS // terms, DOT_WARPS * chip.threads), 1), terms=terms)
+        tile = Tile(greatest(least(DOT_ELEMENTS // terms, chip.threads), 1), terms=terms)
     shape = Products(pairs, spec.batch, extent(spec.width))
     args = target_for(spec, True), source_for(spec), indices_for(spec), shape, check, reducer, tile
-    recipe.launch(dot_rows, ceil_div(pairs, tile.lanes), *args, warps=DOT_WARPS, check=check)
+    recipe.launch(dot_rows, ceil_div(pairs, tile.lanes), *args, warps=1, check=check)
