@@ -252,7 +252,7 @@ def _softmax(lib: Library, backend: Backend, problem: Softmax) -> Array:
 
 
 def _would_sort(lib: Library, backend: Backend, problem: Softmax) -> bool:
-    """Whether each of its two reductions would sort the index on a GPU."""
+    """Whether each of its two reductions would sort the index on a device."""
     src, dim, index = problem.src, problem.dim, problem.index
     if backend.NAME == "cpu" or index.is_elementwise or settings.current.get().strategy:
         return False

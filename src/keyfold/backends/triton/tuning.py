@@ -10,7 +10,7 @@ LEAST_BLOCK = 32  # columns of gathered rows that are reduced at once, however l
 # Terms of a run that a thread has in flight. On an H200, 8 seldom gains, and 2 loses up to half.
 UNROLL = 4
 PIECES_UNROLL = 8  # the upper levels have too few threads to fill the chip
-STATE_BYTES = 32  # of one thread's columns; with half as many, bfloat16 rows take up to a third longer
+STATE_BYTES = 32  # of one thread's columns; with half as many, a graph's rows of 64 take a sixth longer
 MOST_REPEATS = 4  # with 8, rows of an odd width take a fifth longer
 RUN_REGISTERS = 96  # left to itself, the assembler takes 128 for such a thread
 PROGRAM_TERMS = 16  # for each lane, on average, that are worth starting a program
