@@ -253,13 +253,11 @@ def _softmax(lib: Library, backend: Backend, problem: Softmax) -> Array:
 
 def _would_sort(lib: Library, backend: Backend, problem: Softmax) -> bool:
     """Whether each of its two reductions would sort the index on a device."""
-    src, dim, index = problem.src, problem.dim, problem.index
-    if backend.NAME == "cpu" or index.is_elementwise or settings.current.get().strategy:
+    if backend.NAME == "cpu" or problem.index.is_elementwise or settings.current.get().strategy:
         return False
-    target = Fresh(replace_axis(src.shape, dim, index.size), lib.dtype_of(src), 0)
-    out = lib.empty(src, target.shape, target.dtype)
-    spec, _ = lowering.scatter(lib, Scatter(target, dim, index, src, "sum", False), out, None)
-    return backend.plan(spec).strategy == "sort"
+    total = softmax.total_of(lib, problem)
+    out = lib.empty(total.src, total.target.shape, total.target.dtype)
+    return backend.plan(lowering.scatter(lib, total, out, None)[0]).strategy == "sort"
 
 
 def _dots(lib: Library, backend: Backend, problem: Dots) -> Array:

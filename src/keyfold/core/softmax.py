@@ -48,15 +48,23 @@ FORMULAS = {
 Spread = Callable[[Take, str, tuple[Array, ...], bool], Array]
 
 
+def total_of(lib: Library, problem: Softmax) -> Scatter:
+    """The sum of each group. Softmax's reductions differ from it only in their terms and how they merge."""
+    src, dim, index = problem.src, problem.dim, problem.index
+    target = Fresh(replace_axis(src.shape, dim, index.size), lib.dtype_of(src), 0)
+    return Scatter(target, dim, index, src, "sum", False)
+
+
 def normalize(lib: Library, solve: Solver, spread: Spread, problem: Softmax) -> Array:
     src, dim, index = _dense(lib, problem.src), problem.dim, problem.index
     if index.is_elementwise and not around(dim, src.shape).suit(lib.layout(index.values)):
         index = replace(index, values=lib.copy(index.values))
-    checked = replace(index, invalid="skip")
-    target = Fresh(replace_axis(src.shape, dim, index.size), lib.dtype_of(src), 0)
+    checked, total = replace(index, invalid="skip"), total_of(lib, replace(problem, src=src))
 
     def reduced(terms: Array, index: Index, reduce: str, weights: Array = None) -> Take:
-        return Take(solve(Scatter(target, dim, index, terms, reduce, False, weights=weights)), dim, checked)
+        return Take(
+            solve(replace(total, src=terms, index=index, reduce=reduce, weights=weights)), dim, checked
+        )
 
     if problem.grad is not None:
         grad = _dense(lib, problem.grad)

@@ -26,7 +26,7 @@ import numpy as np
 from keyfold import backends
 from keyfold.arrays import Array, library, moved
 from keyfold.core import digits, moments, statistics
-from keyfold.core.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
+from keyfold.core.dtypes import COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
 from keyfold.core.problem import Fresh, Scatter, Solver, Take, held_array, own_index
 from keyfold.core.reductions import REDUCTIONS, accumulator_type, fill_is_identity, on_type
 from keyfold.core.statistics import result_of, term_of
@@ -45,9 +45,13 @@ def _identity(reduce: str, dtype: DType) -> float:
     return int(max(-(dtype.kind == "i") << dtype.digits, min(identity, (1 << dtype.digits) - 1)))
 
 
+def _merge_of(problem: Scatter) -> str:
+    return REDUCTIONS[on_type(problem.reduce, result_of(problem))].merge
+
+
 def blank(like: Scatter, name: Any, rows: Array) -> Array:
     """The array `name` of a state with no terms, of which `rows` are some along the first axis."""
-    dtype, merge = _type_of(rows), REDUCTIONS[on_type(like.reduce, result_of(like))].merge
+    dtype, merge = _type_of(rows), _merge_of(like)
     value = _identity(merge, dtype) if name == "total" and not REDUCTIONS[merge].by_position else 0
     return library(rows).full(rows, (like.index.size, *rows.shape[1:]), value, dtype)
 
@@ -88,22 +92,19 @@ def state_of(solve: Solver, problem: Scatter) -> State:
 
 def can_add(state: State, problem: Scatter) -> bool:
     """Whether the state is a plain total, with at most one count a row, and the problem keeps it so."""
-    merge = REDUCTIONS[on_type(problem.reduce, result_of(problem))].merge
     if state.keys() - {"count"} != {"total"} or problem.omit_nan or problem.index.is_elementwise:
         return False
-    return REDUCTIONS[merge].is_own_state and (
-        "count" not in state or math.prod(state["count"].shape[1:]) == 1
-    )
+    counts_rows = "count" not in state or math.prod(state["count"].shape[1:]) == 1
+    return counts_rows and REDUCTIONS[_merge_of(problem)].is_own_state
 
 
 def add(solve: Solver, state: State, problem: Scatter) -> None:
     """Reduce the terms into the state's own arrays, at no cost for the outputs that they miss."""
-    lib, merge = library(problem.src), REDUCTIONS[on_type(problem.reduce, result_of(problem))].merge
-    index = replace(problem.index, exact=False)
+    index, merge = replace(problem.index, exact=False), _merge_of(problem)
     solve(Scatter(state["total"], 0, index, problem.src, merge, True, True, weights=problem.weights))
-    if (counts := state.get("count")) is not None:
-        ones = lib.broadcast(lib.scalar(counts, True, BOOL), (index.entries(), *counts.shape[1:]))
-        solve(Scatter(counts, 0, replace(index, invalid="skip"), ones, "sum", True, True))
+    if "count" in state:
+        checked = replace(index, invalid="skip")
+        solve(Scatter(state["count"], 0, checked, statistics.ones(problem), "sum", True, True))
 
 
 def _statistic_state(solve: Solver, problem: Scatter, wide: DType) -> State:

@@ -69,16 +69,20 @@ def _filled(problem: Scatter, values: Array, is_hit: Array) -> Array:
     return moved(partial(lib.xp.where, is_hit), values, lib.scalar(values, target.fill, target.dtype))
 
 
+def ones(problem: Scatter) -> Array:
+    """A mark for each entry of the index, of the rank of the terms."""
+    lib, shape, dim = library(problem.src), problem.src.shape, problem.dim
+    shape = shape if problem.index.is_elementwise else replace_axis((1,) * len(shape), dim, shape[dim])
+    return lib.broadcast(lib.scalar(problem.src, True, BOOL), shape)
+
+
 def counts(solve: Solver, problem: Scatter) -> Array:
     """The terms of each output, as int64, shaped to broadcast against the outputs."""
-    lib = library(problem.src)
     if problem.omit_nan and term_of(problem).inexact:
         problem = with_terms(solve, problem)
         marks = problem.src == problem.src
     else:
-        shape, dim = problem.src.shape, problem.dim
-        shape = shape if problem.index.is_elementwise else replace_axis((1,) * len(shape), dim, shape[dim])
-        marks = lib.broadcast(lib.scalar(problem.src, True, BOOL), shape)
+        marks = ones(problem)
     return reduced(solve, problem, "sum", INT64, 0, src=marks, weights=None, omit_nan=False)
 
 

@@ -31,22 +31,29 @@ def can_pull(problem: Scatter, grad: Tensor) -> bool:
     backend = backends.select(src.device.type)
     if backend is None or not backend.has_shortcuts(src.device):
         return False
-    return not (backend.NAME == "cpu" and src.isnan().any())
+    return _ranks_nan(src) or not src.isnan().any()
+
+
+def _ranks_nan(like: Tensor) -> bool:
+    """Whether the tally takes NaN. A device's must, since ruling it out would cost a wait."""
+    backend = backends.select(like.device.type)
+    return backend is not None and backend.NAME != "cpu"
 
 
 def pull(problem: Scatter, grad: Tensor) -> Tensor:
     assert problem.gather
     dtype = torch.promote_types(torch.promote_types(problem.src.dtype, grad.dtype), torch.float32)
     rows = problem.src.to(dtype) if REDUCTIONS[problem.reduce].identity < 0 else -problem.src.to(dtype)
-    dim, index, gather = problem.dim, problem.index, problem.gather
-    # A device would have to wait to rule out NaN.
-    nan = None if backends.select(rows.device.type).NAME == "cpu" else rows.isnan()  # type: ignore[union-attr]
-    omits = nan is not None and problem.omit_nan
-    ranked = rows if nan is None else rows.masked_fill(nan, math.nan)
-    peaks = reduce(
-        torch.complex(ranked, rows.new_ones(())), dim, index, "tally", gather=gather, omit_nan=omits
-    )
-    lows = -peaks.real if nan is None else peaks.real.neg().masked_fill_(peaks.real.isnan(), -math.nan)
-    shares = reduce(torch.complex(lows, grad / peaks.imag), dim, gather, "tally", gather=index)
+    dim, index, gather, ranks_nan = problem.dim, problem.index, problem.gather, _ranks_nan(rows)
+
+    def terms(ranked: Tensor, nan: float, summed: Tensor) -> Tensor:
+        """The sign of `nan` makes it the greatest or the least."""
+        return torch.complex(ranked.masked_fill(ranked.isnan(), nan) if ranks_nan else ranked, summed)
+
+    ones, omits = terms(rows, math.nan, rows.new_ones(())), ranks_nan and problem.omit_nan
+    peaks = reduce(ones, dim, index, "tally", gather=gather, omit_nan=omits)
+    shares = reduce(terms(-peaks.real, -math.nan, grad / peaks.imag), dim, gather, "tally", gather=index)
     ties = shares.real == -rows
-    return torch.where(ties if nan is None or omits else ties | nan, shares.imag, 0).to(problem.src.dtype)
+    if ranks_nan and not omits:
+        ties |= rows.isnan()
+    return torch.where(ties, shares.imag, 0).to(problem.src.dtype)

@@ -22,6 +22,9 @@ from keyfold.core.dtypes import INT32
 from keyfold.core.spec import Spec
 from keyfold.prepared.symbols import ceil_div, greatest
 
+PAIR_BYTES = 2 * INT32.itemsize  # of an entry's key and position
+ENTRY_BYTES = 2 * PAIR_BYTES + 1  # in all of `Memory`, with its share of the counts
+
 
 def serves(chip: Chip, spec: Spec) -> bool:
     fits = chip.has_shared and BY_WARP.value <= chip.table_bytes

@@ -126,8 +126,8 @@ def _borrowed_bytes(spec: Spec, key: DType) -> int:
 
 
 def _entry_bytes(chip: Chip, spec: Spec, greatest_key: int) -> int:
-    """Of sorting one entry in every fiber. The radix sort has two keys, two positions and some counts."""
-    return 17 if radix.serves(chip, spec) else _library_bytes(spec, greatest_key)
+    """Of sorting one entry in every fiber."""
+    return radix.ENTRY_BYTES if radix.serves(chip, spec) else _library_bytes(spec, greatest_key)
 
 
 def _library_bytes(spec: Spec, greatest_key: int) -> int:
@@ -138,7 +138,7 @@ def _library_bytes(spec: Spec, greatest_key: int) -> int:
 def _whole_bytes(chip: Chip, spec: Spec) -> int:
     slots = 0 if spec.kind == "group" else spec.entries if is_sparse(spec) else spec.size + 1
     offsets = spec.fibers * slots * _offset_type(spec).itemsize
-    lent = 8 if _own_arrays(spec) and radix.serves(chip, spec) else 0
+    lent = radix.PAIR_BYTES if _own_arrays(spec) and radix.serves(chip, spec) else 0
     return spec.entries * (_entry_bytes(chip, spec, _dropped_key(spec)) - lent) + offsets
 
 
