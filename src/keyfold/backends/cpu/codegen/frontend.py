@@ -16,6 +16,7 @@ from numba import types
 from numba.core import callconv, funcdesc, ir, typed_passes
 from numba.core.analysis import dead_branch_prune
 from numba.core.compiler import Flags, run_frontend
+from numba.core.cpu import CPUContext
 from numba.core.imputils import builtin_registry, lower_builtin
 from numba.core.ir_utils import build_definitions, get_definition, guard
 from numba.core.lowering import Lower
@@ -24,6 +25,9 @@ from numba.core.targetconfig import ConfigStack
 from numba.core.typing import templates
 from numba.core.typing.context import BaseContext
 from numba.core.typing.templates import AbstractTemplate, infer_global
+
+from keyfold.backends.cpu.codegen import control
+from keyfold.backends.cpu.codegen.records import RecordFields
 
 
 class Lowered(NamedTuple):
@@ -67,27 +71,22 @@ def lower(function: Callable[..., Any], parameters: tuple[Any, ...], result: Any
 
 def call(context: Any, builder: Any, callee: Lowered, arguments: Any) -> Any:
     context.active_code_library.modules.update(callee.modules)
-    return _call(context, builder, callee.descriptor, arguments)
-
-
-def _call(context: Any, builder: Any, descriptor: Any, arguments: Any) -> Any:
-    signature = descriptor.restype(*descriptor.argtypes)
-    return context.call_internal_no_propagate(builder, descriptor, signature, arguments)[1]
+    return builder.call(context.declare_function(builder.module, callee.descriptor), arguments)
 
 
 def as_c_function(kernel: Lowered, name: str) -> Any:
     """One module, which exports only `name`."""
     descriptor, (_, target) = kernel.descriptor, _contexts(len(_registered))
     entry = target.create_module(name)
-    result, *parameters = map(target.get_value_type, (descriptor.restype, *descriptor.argtypes))
-    function = llvm.Function(entry, llvm.FunctionType(result, parameters), name)
+    body = target.declare_function(entry, descriptor)
+    function = llvm.Function(entry, body.ftype, name)
     for parameter, kind in zip(function.args, descriptor.argtypes, strict=True):
         # Unless LLVM knows that all of a record may be read, it leaves in a loop each field that only some
         # iterations use.
         if size := getattr(kind, "size", 0):
             parameter.attributes.dereferenceable, parameter.attributes.align = size, 8
     builder = llvm.IRBuilder(function.append_basic_block())
-    builder.ret(_call(target, builder, descriptor, function.args))
+    builder.ret(builder.call(body, function.args))
     module = binding.parse_assembly(str(entry))
     for each in kernel.modules:
         module.link_in(each, preserve=True)
@@ -113,20 +112,35 @@ class _Library:
         raise NotImplementedError(f"a kernel calls Numba's {library.name}")
 
 
+class _Target(CPUContext):
+    call_conv = property(control.PlainCalls)
+
+    def post_lowering(self, module: Any, library: Any) -> None:
+        """Numba's would link the allocator."""
+
+    def get_abi_sizeof(self, kind: Any) -> int:
+        return _size_of(kind)
+
+
+_size_of = functools.cache(cpu_target.target_context.get_abi_sizeof)  # each answer parses a module
+
+
 @functools.cache
 def _contexts(registered: int) -> tuple[Any, Any]:
     """Anew once more functions have been registered."""
-    for name in ("builtins", "iterators", "numbers", "rangeobj", "tupleobj"):  # of Numba's many registries
+    for name in ("builtins", "numbers", "tupleobj"):  # of Numba's many registries
         importlib.import_module(f"numba.cpython.{name}")
     importlib.import_module("numba.core.typing.builtins")
     typing = BaseContext()
-    typing.install_registry(templates.builtin_registry)
+    known = copy.copy(templates.builtin_registry)
+    known.attributes = [RecordFields]  # any of Numba's own would import all the rest, and SciPy
+    typing.install_registry(known)
     resolve = functools.cache(functools.partial(typing.resolve_function_type, kws={}))
     typing.resolve_function_type = lambda function, given, keywords: resolve(function, tuple(given))
     cpu_target.target_context.install_registry(builtin_registry)
     options = {"enable_nrt": False, "error_model": callconv.NumpyErrorModel(cpu_target.target_context)}
     target = cpu_target.target_context.subtarget(typing_context=typing, **options)
-    target.post_lowering = lambda module, library: None  # it would link the allocator
+    target.__class__ = _Target
     return typing, target
 
 
@@ -138,8 +152,9 @@ def _selection(relation: str) -> Callable[..., Any]:
     return select
 
 
-# Numba's own are functions, which it would compile whole in every process.
-_BUILTINS = {"min": _selection("<"), "max": _selection(">")}
+register(control.new_range, control.RANGE, control.new_range)
+# Numba's `min` and `max` are functions, which it would compile whole in every process.
+_BUILTINS = {"min": _selection("<"), "max": _selection(">"), "range": control.new_range}
 _translated = functools.cache(run_frontend)
 
 
@@ -154,7 +169,7 @@ def _specialised(function: Callable[..., Any], parameters: tuple[Any, ...]) -> A
 
     def applied(value: Any) -> Any:
         if isinstance(value, ir.Global) and value.name in _BUILTINS:
-            return ir.Global(value.name, _BUILTINS[value.name], value.loc)
+            return ir.Global(f"own_{value.name}", _BUILTINS[value.name], value.loc)
         if isinstance(value, ir.Global | ir.Const) and isinstance(value.value, int):
             return ir.Const(value.value, value.loc, use_literal_type=False)
         if variant_of(value) is not None:

@@ -102,11 +102,16 @@ def _machine_code(kernel: Callable[..., int], variant: Any, name: str) -> bytes:
         if collects:
             gc.enable()
     machine = _emitter()
-    options = binding.create_pipeline_tuning_options(speed_level=3)
-    options.loop_unrolling = getattr(kernel, "unrolls", True)
-    passes = binding.create_pass_builder(machine, options)
+    passes = binding.create_pass_builder(machine, _tuning(getattr(kernel, "unrolls", True)))
     passes.getModulePassManager().run(module, passes)
     return machine.emit_object(module)
+
+
+@functools.cache
+def _tuning(unrolls: bool) -> Any:
+    options = binding.create_pipeline_tuning_options(speed_level=3)
+    options.loop_unrolling = unrolls
+    return options
 
 
 def _machine() -> Any:

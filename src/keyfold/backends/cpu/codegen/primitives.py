@@ -43,6 +43,16 @@ def bit_count(builder: Any, given: Any, value: Any) -> Any:
     return builder.ctpop(value)
 
 
+@primitive(types.int64)
+def bit_length(builder: Any, given: Any, value: Any) -> Any:
+    return builder.sub(WORD(64), builder.ctlz(value, cgutils.false_bit))
+
+
+@primitive(types.int64)
+def trailing_zeros(builder: Any, given: Any, value: Any) -> Any:
+    return builder.cttz(value, cgutils.false_bit)
+
+
 @primitive(types.boolean)
 def rarely(builder: Any, given: Any, condition: Any) -> Any:
     return call_llvm(builder, "expect.i1", condition.type, condition, condition.type(0))

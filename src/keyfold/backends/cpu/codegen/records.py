@@ -15,7 +15,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core.imputils import lower_cast, lower_getattr_generic, lower_setattr_generic
-from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.core.typing.templates import AttributeTemplate
 from numba.extending import models, register_model
 
 WORD = ir.IntType(64)
@@ -76,8 +76,7 @@ class _RecordModel(models.PrimitiveModel):
         super().__init__(manager, record_type, WORD.as_pointer())
 
 
-@infer_getattr
-class _RecordFields(AttributeTemplate):
+class RecordFields(AttributeTemplate):
     key = RecordType
 
     def generic_resolve(self, owner: RecordType, name: str) -> Any:

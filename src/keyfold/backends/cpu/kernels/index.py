@@ -17,7 +17,7 @@ from keyfold.backends.cpu.kernels.tasks import new_block, new_cursor, note_highe
 
 _TOO_HIGH = 1 << 60  # for any result
 
-_value = integer_reader("values")
+read_value = integer_reader("values")
 
 
 @shared
@@ -56,7 +56,7 @@ def read_index(reader: Reader, cursor: Cursor, into: int) -> int:
     for line in range(lines):
         keys, address = words_at(into + 8 * line * length), start + line * values.entry
         for i in range(length):
-            key = key_of(reader, _value(reader, address, i * step))
+            key = key_of(reader, read_value(reader, address, i * step))
             if reading.joins:
                 earlier = keys[i]
                 neither = pick(within(earlier, key), key, earlier)  # DROPPED, else BAD
@@ -73,7 +73,7 @@ def _are_keys(reader: Reader, start: int, lines: int, length: int, step: int, in
     for line in range(lines):
         earlier, keys = words_at(into + 8 * line * length), words_at(made + 8 * line * length)
         for i in range(length):
-            value = _value(reader, start + line * reader.values.entry, i * step)
+            value = read_value(reader, start + line * reader.values.entry, i * step)
             signs |= value | last - value
             if reader.variant.joins:
                 signs |= earlier[i]
@@ -127,7 +127,7 @@ def find_highest(job: Job, task: int, worker: int) -> int:
     address = reader.values.address + cursor.batch * reader.values.batch + start * step
     lowest, highest = 0, -1
     for i in range(stop - start):
-        value = _value(job, address, i * step)
+        value = read_value(job, address, i * step)
         ignored = (value == reader.ignore) & (reader.ignores != 0)
         value = clamp(value, _TOO_HIGH) if job.variant.is_huge else value
         lowest, highest = min(lowest, pick(ignored, 0, value)), max(highest, pick(ignored, -1, value))

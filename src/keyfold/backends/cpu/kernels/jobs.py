@@ -114,6 +114,12 @@ class Variant(NamedTuple):
     keys: Access | None = None  # of the index, for a kernel that reads it itself
 
     @property
+    def of_states(self) -> "Variant":
+        """For a kernel that reads no terms."""
+        kept = "reduce", "term", "lanes", "counter", "with_position", "exact", "paired"
+        return Variant(**{name: getattr(self, name) for name in kept})
+
+    @property
     def has_spares(self) -> bool:
         """Whether a hot key may get spare rows."""
         return not (self.wide or self.hashes or self.direct)
@@ -177,6 +183,8 @@ class Tables:
     pitch: int = 0
     hash_bits: int = 0
     hash_offset: int = 0  # where in a table its hash map lies
+    clear: int = 0  # kernels; the second only if keys may get spare rows
+    merge_rows: int = 0
 
 
 @dataclass(slots=True)
@@ -257,6 +265,7 @@ class Cursor:
     copies: int  # tables to merge when finishing
     hits: int  # terms of each output, for states that do not count their own
     hot: int
+    limit: int  # values of the index below this are keys as they stand
     used: int  # keys in the hash map
     keys: int  # addresses of BLOCK words each
     picked: int

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from keyfold.backends.cpu.codegen.convert import convert
 from keyfold.backends.cpu.codegen.jit import primitive
@@ -19,6 +18,7 @@ from keyfold.backends.cpu.codegen.primitives import (
     integer_reader,
     integer_writer,
     prefetch,
+    trailing_zeros,
     words_at,
 )
 from keyfold.backends.cpu.codegen.vector import Vector

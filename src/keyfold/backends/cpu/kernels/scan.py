@@ -4,12 +4,18 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from keyfold.backends.cpu.codegen.jit import primitive
 from keyfold.backends.cpu.codegen.machine import LINE
 from keyfold.backends.cpu.codegen.memory import Span, load
-from keyfold.backends.cpu.codegen.primitives import integer_reader, prefetch, rarely, within, words_at
+from keyfold.backends.cpu.codegen.primitives import (
+    integer_reader,
+    prefetch,
+    rarely,
+    trailing_zeros,
+    within,
+    words_at,
+)
 from keyfold.backends.cpu.codegen.records import WORD
 from keyfold.backends.cpu.kernels.index import slice_bounds
 from keyfold.backends.cpu.kernels.jobs import Job

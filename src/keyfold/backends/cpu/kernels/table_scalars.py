@@ -5,15 +5,14 @@ The loop runs along a line: a row of a tile, or with one column a block of entri
 strides to suit.
 """
 
-from keyfold.backends.cpu.codegen.jit import inline, rolled
+from keyfold.backends.cpu.codegen.jit import inline, rolled, shared
 from keyfold.backends.cpu.codegen.primitives import call, integer_reader, pick, prefetch, rarely, within
-from keyfold.backends.cpu.kernels.index import key_of, slice_bounds
+from keyfold.backends.cpu.kernels.index import key_of, read_value, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Cursor, Job
 from keyfold.backends.cpu.kernels.states import (
     add_term,
     add_to_slot,
     load_state,
-    merge,
     prefetch_slot,
     short_identity,
     store_state,
@@ -31,43 +30,46 @@ PLAIN, HOT, REPLICATED = range(3)  # how a key finds its slot
 
 @rolled
 def reduce_scalars(job: Job, task: int, worker: int) -> int:
-    variant = job.variant
-    index, cursor = job.reader.values, new_cursor()
+    """The variant is a `Reading`, so that one kernel serves every reduction."""
+    elementwise, index, cursor = job.variant.elementwise, job.reader.values, new_cursor()
     start, stop = slice_bounds(job, place_cursor(job, cursor, task))
     open_table(job, cursor, task, worker)
     corner = index.address + cursor.batch * index.batch
-    # Values below this are keys as they stand. It rises with the highest key, which so costs nothing to find.
-    limit = job.status.highest + 1
-    mode = (REPLICATED if job.split.replicates else HOT) if variant.has_spares else PLAIN
-    for first in range(start, stop, 1 if variant.elementwise else BLOCK):
-        if variant.elementwise:
-            entry, left, right = first, cursor.column, cursor.column + cursor.columns
+    cursor.limit = job.status.highest + 1  # it rises with the highest key, which so costs nothing to find
+    for first in range(start, stop, 1 if elementwise else BLOCK):
+        if elementwise:
+            cursor.first, left, right = first, cursor.column, cursor.column + cursor.columns
         else:
-            entry, left, right = 0, first, min(first + BLOCK, stop)
-        line = corner + entry * index.entry
-        if variant.has_spares and not job.split.replicates and right - left == BLOCK:
-            voters = _key(job, line, left), _key(job, line, left + BLOCK // 2), _key(job, line, right - 1)
+            cursor.first, left, right = 0, first, min(first + BLOCK, stop)
+        line, column = corner + cursor.first * index.entry, left
+        if job.tables.merge_rows and not job.split.replicates and right - left == BLOCK:
+            voters = (
+                _voter(job, line, left),
+                _voter(job, line, left + BLOCK // 2),
+                _voter(job, line, right - 1),
+            )
             follow_hot_key(job, cursor, *voters)
-        cursor.first, column = entry, left
-        place = cursor.table, cursor.batch, entry, cursor.column, cursor.hot, cursor.owned + 1
         while column < right:
-            column = call(job.stage, job, cursor, line, column, right, limit)
-            # What is left of that group: a value that needs a closer look, or the end of the line.
-            stop_of_group = min(left + (column - left | SPARE_ROWS - 1) + 1, right)
-            while column < stop_of_group:
-                key = _key(job, line, column)
-                if key >= 0:
-                    limit = max(limit, key + 1)
-                    _add(job, place, key, column, column - left & SPARE_ROWS - 1, mode)
-                elif key == BAD:
-                    job.status.bad = 1
-                column += 1
+            column = call(job.stage, job, cursor, line, left, column, right)
         if job.status.bad:
             return 0
-    if variant.has_spares and job.split.replicates:
-        _merge_replicas(job, cursor.table)
-    close_table(job, cursor, limit - 1)
+    for key in range(job.size * job.split.replicates):
+        call(
+            job.tables.merge_rows,
+            job,
+            cursor.table,
+            key,
+            key * SPARE_ROWS,
+            key * SPARE_ROWS + 1,
+            SPARE_ROWS - 1,
+        )
+    close_table(job, cursor, cursor.limit - 1)
     return 0
+
+
+@inline
+def _voter(job: Job, line: int, column: int) -> int:
+    return key_of(job.reader, read_value(job, line, column * job.reader.values.column))
 
 
 @inline
@@ -75,24 +77,36 @@ def _read(job: Job, line: int, column: int) -> int:
     return _value(job, line, column * (job.variant.index_bytes or job.reader.values.column))
 
 
-@inline
-def _key(job: Job, line: int, column: int) -> int:
-    return key_of(job.reader, _read(job, line, column))
-
-
-def add_groups(job: Job, cursor: Cursor, line: int, column: int, right: int, limit: int) -> int:
-    """Add whole groups of a line while the values are below `limit`, and return the first column not added.
+def add_groups(job: Job, cursor: Cursor, line: int, left: int, column: int, right: int) -> int:
+    """Add a line up to the end of the first group that needs the index's rules, and return that column.
 
     It is a kernel of its own so that its loop has the registers to itself.
     """
     # Once for each mode, so that the usual loop is compiled without the others' tests.
     if job.variant.has_spares and job.split.replicates:
-        return _add_groups(job, cursor, line, column, right, limit, REPLICATED)
-    if job.variant.has_spares and cursor.hot != NO_KEY:
-        return _add_groups(job, cursor, line, column, right, limit, HOT)
-    if job.variant.holds_runs and _seems_sorted(job, line, column, right):
-        return _add_runs(job, cursor, line, column, right, limit)
-    return _add_groups(job, cursor, line, column, right, limit, PLAIN)
+        column = _add_groups(job, cursor, line, column, right, REPLICATED)
+    elif job.variant.has_spares and cursor.hot != NO_KEY:
+        column = _add_groups(job, cursor, line, column, right, HOT)
+    elif job.variant.holds_runs and _seems_sorted(job, line, column, right):
+        column = _add_runs(job, cursor, line, column, right)
+    else:
+        column = _add_groups(job, cursor, line, column, right, PLAIN)
+    mode = (REPLICATED if job.split.replicates else HOT) if job.variant.has_spares else PLAIN
+    stop = min(left + (column - left | SPARE_ROWS - 1) + 1, right)
+    while column < stop:
+        key = key_of(job.reader, _read(job, line, column))
+        if key >= 0:
+            cursor.limit = max(cursor.limit, key + 1)
+            _add(job, _place(cursor), key, column, column - left & SPARE_ROWS - 1, mode)
+        elif key == BAD:
+            job.status.bad = 1
+        column += 1
+    return column
+
+
+@shared
+def _place(cursor: Cursor) -> tuple[int, ...]:
+    return cursor.table, cursor.batch, cursor.first, cursor.column, cursor.hot, cursor.owned + 1
 
 
 @inline
@@ -102,8 +116,9 @@ def _seems_sorted(job: Job, line: int, column: int, right: int) -> bool:
 
 
 @inline
-def _add_runs(job: Job, cursor: Cursor, line: int, column: int, right: int, limit: int) -> int:
+def _add_runs(job: Job, cursor: Cursor, line: int, column: int, right: int) -> int:
     """A slot stays in a register while its key lasts, which changes no bit."""
+    limit = cursor.limit
     table, batch, src = cursor.table, cursor.batch, job.src.address + cursor.batch * job.src.batch
     while column < right:
         key = _read(job, line, column)
@@ -122,7 +137,7 @@ def _add_runs(job: Job, cursor: Cursor, line: int, column: int, right: int, limi
 
 
 @inline
-def _add_groups(job: Job, cursor: Cursor, line: int, group: int, right: int, limit: int, mode: int) -> int:
+def _add_groups(job: Job, cursor: Cursor, line: int, group: int, right: int, mode: int) -> int:
     variant = job.variant
     entry, rows = cursor.first, job.split.rows_ahead
     src = job.src.address + cursor.batch * job.src.batch + entry * job.src.entry
@@ -131,7 +146,7 @@ def _add_groups(job: Job, cursor: Cursor, line: int, group: int, right: int, lim
         rows * job.reader.values.entry if variant.elementwise else STREAM_AHEAD * variant.index_bytes
     )
     base_ahead = job.base.address + (cursor.batch + variant.direct) * job.base.batch
-    place = cursor.table, cursor.batch, entry, cursor.column, cursor.hot, cursor.owned + 1
+    place, limit = _place(cursor), cursor.limit
     while group <= right - SPARE_ROWS:
         # A late index makes the processor guess, often wrongly, that an addition needs no earlier one.
         prefetch(index_ahead + group * variant.index_bytes)
@@ -184,12 +199,3 @@ def _add(job: Job, place: tuple[int, ...], key: int, column: int, turn: int, mod
         else:
             slot = pick(key == hot, spares + turn, key) if mode == HOT else key
         add_to_slot(job, table, slot, batch, entry, entry, column, 1)
-
-
-@inline
-def _merge_replicas(job: Job, table: int) -> None:
-    for key in range(job.size):
-        state = load_state(job, table, key * SPARE_ROWS)
-        for turn in range(1, SPARE_ROWS):
-            state = merge(job, state, load_state(job, table, key * SPARE_ROWS + turn))
-        store_state(job, table, key, state)

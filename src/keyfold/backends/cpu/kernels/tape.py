@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-from numba.cpython.unsafe.numbers import leading_zeros
-
 from keyfold.backends.cpu.codegen.jit import inline
-from keyfold.backends.cpu.codegen.primitives import call, rarely, record_at, within, words_at
+from keyfold.backends.cpu.codegen.primitives import bit_length, call, rarely, record_at, within, words_at
 from keyfold.prepared.recording import RESUME
 from keyfold.prepared.symbols import LIMIT, Op
 
@@ -94,7 +92,7 @@ def _interpret(python: Python, frame: int, position: int) -> int:
         elif op == POWER:
             value = 1 << a if within(a, 61) else LIMIT
         elif op == BITS:
-            value = 64 - leading_zeros(a)
+            value = bit_length(a)
         elif op == LOAD:
             value = words_at(a)[0] & b
         elif op == CALL:

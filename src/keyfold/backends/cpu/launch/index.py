@@ -38,10 +38,12 @@ def reader(index: IndexSpec, address: int, elementwise: bool = False, role: str 
     return made
 
 
-def readers_of(spec: Spec, buffers: Buffers, call: Run) -> list[Reader]:
+def readers_of(spec: Spec, buffers: Buffers, call: Run, with_kernels: bool = True) -> list[Reader]:
     call.owners.append(keys := buffers.keys(spec))  # another thread may replace those that segments have kept
     readers = [
         reader(index, buffers.lib.address(array), spec.is_elementwise, "digit" if place else "first")
+        if with_kernels
+        else rules(index, buffers.lib.address(array))
         for place, (index, array) in enumerate(zip(spec.indices, keys, strict=True))
     ]
     for each in readers if spec.measures else ():

@@ -83,15 +83,9 @@ class Output:
     def finisher(self, terms: Variant, columns: int | None, hashes: bool = False) -> int:
         """The kernel that writes out the tables of `terms`. Without `columns`, it runs along the keys."""
         lanes = terms.lanes if hashes else min(copy_lanes(self.out, self.base, columns or 16), 16)
-        variant = Variant(
-            terms.reduce,
-            terms.term,
-            lanes,
+        variant = terms.of_states._replace(
+            lanes=lanes,
             ragged=lanes > 1,
-            counter=terms.counter,
-            with_position=terms.with_position,
-            exact=terms.exact,
-            paired=terms.paired,
             wide=columns is not None,
             hashes=hashes,
             elementwise=hashes and self._spec.is_elementwise,

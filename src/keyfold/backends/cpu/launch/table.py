@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access
-from keyfold.backends.cpu.kernels import finish, hashing, owners, table_rows, table_scalars
+from keyfold.backends.cpu.kernels import finish, hashing, owners, table, table_rows, table_scalars
 from keyfold.backends.cpu.kernels.jobs import SPARE_ROWS, Job, Reader, Split, Strided, Tables, Variant
 from keyfold.backends.cpu.launch.index import check, reader, readers_of, reading
 from keyfold.backends.cpu.launch.job import Run, sliced
@@ -20,25 +20,27 @@ def reduce(call: Run, plan: Plan, buffers: Buffers) -> int | None:
     """If the spec `measures`, gives the extent of the index."""
     spec, schedule, split = plan.spec, plan.schedule, _split(plan)
     groups = spec.batch * split.tiles * split.owners if spec.entries and spec.rows else 0
-    readers, at = readers_of(spec, buffers, call), addresses_of(call, spec, buffers)
     # A task that reads every key before it writes is a check of its own.
     is_one_pass = call.is_whole and spec.own_batch == 1 and spec.own_width <= split.tile_width
     writes_early = plan.strategy == "direct" or not (is_one_pass or (call.is_whole and split.slices > 1))
     is_strict = any(index and index.strict for index in (*spec.indices, spec.gather))
-    shared, written = Job(), None
+    checks = is_strict and spec.entries and (not groups or (spec.in_place and writes_early))
+    fused = split.owners == 1 and plan.strategy != "hash" and _is_plain(spec)
+    readers = readers_of(spec, buffers, call, with_kernels=bool(checks or not fused))
+    at, shared, written = addresses_of(call, spec, buffers), Job(), None
     if groups and split.owners > 1:
         shared, written = _write_keys(call, spec, readers)
-    elif is_strict and spec.entries and (not groups or (spec.in_place and writes_early)):
+    elif checks:
         call.launch(check(call, readers, spec.own_batch, spec.entries, spec.own_width))
 
-    fused = split.owners == 1 and plan.strategy != "hash" and _is_plain(spec)
     variant = _variant(plan, split)
     if fused:
         if spec.width == 1:  # the inputs' columns then stand for their entries
             turned = with_operands(spec, lambda each: each._replace(column=each.entry), "src", "weights")
             variant, spec = _variant(plan, split, turned), replace(turned, indices=spec.indices)
             readers[0].values.column = readers[0].values.entry
-        variant = variant._replace(keys=reading(spec.indices[0], variant.elementwise).values)
+        values = reading(spec.indices[0], variant.elementwise)
+        variant = variant._replace(keys=values.values)
         split.replicates, split.looks_ahead = plan.order.replicates, schedule.looks_ahead
         split.revisits = not variant.elementwise and spec.batch > 1 and spec.size <= spec.entries
     else:
@@ -53,6 +55,8 @@ def reduce(call: Run, plan: Plan, buffers: Buffers) -> int | None:
         if spec.width == 1 and not variant.hashes:
             output.along_keys()
         finisher = output.finisher(variant, split.tile_width if spec.width > 1 else None, variant.hashes)
+        tables.clear = compiled(table.clear_table, variant.of_states)
+        tables.merge_rows = compiled(table.merge_rows, variant.of_states) if variant.has_spares else 0
         tables.address = call.scratch(
             tables.bytes * (groups * split.slices if split.slices > 1 else schedule.threads)
         )
@@ -67,8 +71,8 @@ def reduce(call: Run, plan: Plan, buffers: Buffers) -> int | None:
     if spec.gather:
         job.gather = reader(spec.gather, at.gather)
     job.status.highest = -1 if spec.measures else spec.size - 1
-    kernel = table_scalars.reduce_scalars if fused else table_rows.reduce_rows
-    words = call.job(kernel, variant, groups * split.slices, schedule.threads, job, readers)
+    kernel, facts = (table_scalars.reduce_scalars, values) if fused else (table_rows.reduce_rows, variant)
+    words = call.job(kernel, facts, groups * split.slices, schedule.threads, job, readers)
     done = call.launch(words) if split.slices > 1 else call.write(words)
     if split.slices > 1:
         shares = ceil_div(split.owned_keys, greatest(finish.SLOTS_PER_TASK // tables.pitch, 1))
