@@ -46,12 +46,11 @@ def dot_rows(job: Job, task: int, worker: int) -> int:
 @inline
 def _dot(job: Job, head: int, key: int, row: int, coming: tuple[int, int], state: Any) -> Any:
     left, right, column = job.weights, job.src, 0
+    next_key, next_row = coming
     while True:
+        _prefetch_vector(job, left.address + head * left.batch + next_key * left.entry + column * left.column)
         _prefetch_vector(
-            job, left.address + head * left.batch + coming[0] * left.entry + column * left.column
-        )
-        _prefetch_vector(
-            job, right.address + head * right.batch + coming[1] * right.entry + column * right.column
+            job, right.address + head * right.batch + next_row * right.entry + column * right.column
         )
         state = add_term(job, head, key, row, column, job.width - column, state)
         column += job.variant.lanes
