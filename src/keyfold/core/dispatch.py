@@ -47,8 +47,9 @@ def solve(lib: Library, problem: Problem, *data: Array) -> Any:
         return execute(problem)
     import keyfold.torch  # registers the custom ops; Dynamo runs an import for real while it traces
 
-    solver = keyfold.torch.by_op if lib.is_traced(data, gradients=False) else keyfold.torch.by_node
-    return lib.step(solver, problem, writes=getattr(problem, "in_place", False))
+    if lib.is_traced(data, gradients=False):
+        return lib.step(keyfold.torch.by_op, problem, writes=getattr(problem, "in_place", False))
+    return keyfold.torch.by_node(lib, problem)
 
 
 @prepared

@@ -9,19 +9,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from keyfold.arrays import Shape, tensors
-from keyfold.core.problem import Cumsum, Dots, Fresh, Histogram, Index, Scatter, Softmax, Take
+from keyfold.arrays import tensors
+from keyfold.core.problem import Cumsum, Dots, Fresh, Histogram, Scatter, Softmax, Take
 from keyfold.core.reductions import REDUCTIONS
 from keyfold.groups import Groups
 from keyfold.torch import linear, schemas, softmax, steps, termwise
-
-
-class Unsaved(NamedTuple):
-    """Stands for a tensor whose values no derivative needs."""
-
-    shape: Shape
-    dtype: torch.dtype
-
 
 Getter = Callable[
     [Sequence[Tensor]], Any
@@ -41,21 +33,16 @@ class Saved(list[Tensor]):
         if needed:
             self.append(array)
             return itemgetter(len(self) - 1)
-        unsaved = Unsaved(array.shape, array.dtype)
+        unsaved = steps.Unsaved(array.shape, array.dtype)
         return lambda saved: unsaved
 
     def checked(self, index: Any) -> Getter:
-        """The index as a derivative reads it: the forward pass has checked it."""
         if index is None:
             return _nothing
-        values = index.values
-        rules: tuple[Any, ...] = (index.size, index.name, index.shape, "skip", index.ignore, index.wrap)
-        rules += False, index.exact
-        if type(values) is Groups:
-            return lambda saved: Index(values, *rules)
-        # A `Groups` may have derived it during an earlier inference.
-        array, values = self.tensor(values.clone() if values.is_inference() else values), None
-        return lambda saved: Index(array(saved), *rules)
+        if type(index.values) is Groups:
+            return lambda saved: steps.checked(index, index.values)
+        array, index = self.tensor(steps.savable(index.values)), steps.checked(index, None)
+        return lambda saved: steps.checked(index, array(saved))
 
 
 class Keyfold(torch.autograd.Function):

@@ -1,7 +1,7 @@
 """Registers the custom ops, and picks the shortest way to a result that PyTorch can still see.
 
-Plain tensors that need gradients go straight to the autograd node. Everything else goes through a custom
-op, whose Autograd kernel makes the same node. That kernel acts as a built-in operator's does, on one level
+Plain tensors that need gradients go straight to an autograd node. Everything else goes through a custom
+op, whose Autograd kernel makes the general node. That kernel acts as a built-in operator's does, on one level
 of `torch.func` at a time, so that transforms, compiled graphs and exported programs all differentiate it.
 """
 
@@ -14,11 +14,11 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from keyfold.arrays import tensors
+from keyfold.arrays import Library, tensors
 from keyfold.core import settings
 from keyfold.core.dispatch import execute
 from keyfold.core.problem import Histogram, Problem
-from keyfold.torch import batching, kernels, schemas
+from keyfold.torch import batching, kernels, schemas, sums
 from keyfold.torch.derivatives import DERIVATIVES, Keyfold
 from keyfold.torch.schemas import call_op
 
@@ -33,8 +33,14 @@ def by_op(problem: Problem) -> Any:
     return call_op(problem)
 
 
-def by_node(problem: Problem) -> Any:
+def by_node(lib: Library, problem: Problem) -> Any:
     """Solve a problem on plain tensors that need gradients."""
+    if sums.suits(lib, problem):
+        return sums.solve(lib, problem)
+    return lib.step(_by_general_node, problem, writes=getattr(problem, "in_place", False))
+
+
+def _by_general_node(problem: Problem) -> Any:
     if type(problem) not in DERIVATIVES or settings.current.get().explains:
         return _execute(problem)
     return _differentiate(problem, _execute)
@@ -96,6 +102,5 @@ for _name in schemas.UNPACK.keys() - {"scatter_"}:
 for _key in ("Conjugate", "Negative", "FuncTorchBatched"):
     _library.impl("scatter_", _by_copy, _key)
 
-tensors.hide_from_dynamo(
-    execute, _differentiate, kernels.real, _autograd, _by_copy, batching.rule, Keyfold.backward
-)
+tensors.hide_from_dynamo(execute, by_node, _differentiate, kernels.real, _autograd, _by_copy, batching.rule)
+tensors.hide_from_dynamo(Keyfold.backward, sums.KeyfoldSum.backward)

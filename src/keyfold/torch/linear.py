@@ -12,17 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyfold.arrays import tensors
+from keyfold.arrays import library, tensors
+from keyfold.core.dtypes import INT32
 from keyfold.core.problem import Cumsum, Dots, Histogram, Index, Ravel, Scatter, keys_of, own_index
 from keyfold.core.reductions import REDUCTIONS
 from keyfold.torch import steps
-from keyfold.torch.steps import fit, holding, reduce, run, take, total, widen
+from keyfold.torch.steps import cast, conj, fit, holding, reduce, run, take, total, type_of, widen
 
 
 def pull_sum(problem: Scatter, grad: Tensor, needs: Sequence[bool]) -> tuple[Any, ...]:
     """For sum and mean, which is a sum divided afterwards."""
     if REDUCTIONS[problem.reduce].divides:
-        grad = widen(grad) / _divisor(problem)
+        grad = library(grad).step(torch.div, widen(grad), _divisor(problem))
     return (
         grad if needs[0] else None,
         _pull_src(problem, grad) if needs[1] else None,
@@ -45,11 +46,11 @@ def push_sum(problem: Scatter, target: Any, src: Any, weights: Any) -> Tensor:
 
 
 def _divisor(problem: Scatter) -> Tensor:
-    return (steps.count_terms(problem) + int(problem.include_self)).clamp(min=1)
+    return steps.count_terms(problem) + 1 if problem.include_self else steps.count_terms(problem, fill=1)
 
 
 def _pull_src(problem: Scatter, grad: Tensor) -> Tensor:
-    dtype = problem.src.dtype
+    dtype = type_of(problem.src)
     if problem.gather is None and problem.weights is None:
         return take(fit(grad, dtype), problem.dim, problem.index)
     return transposed(grad, problem.dim, problem.index, problem.gather, problem.weights, dtype)
@@ -60,7 +61,7 @@ def transposed(
 ) -> Tensor:
     """`out[write[j]] += conj(weights[j]) * values[read[j]]`, in one pass, with no array of terms."""
     write = write or steps.each_entry(read)
-    weights = None if weights is None else weights.conj()
+    weights = None if weights is None else conj(weights)
     return fit(reduce(values, dim, write, "sum", holding(values, dtype), gather=read, weights=weights), dtype)
 
 
@@ -70,23 +71,33 @@ def _pull_weights(problem: Scatter, grad: Tensor) -> Tensor:
     heads = [axis for axis in fibers if shape[axis] != 1]
     shared = [axis for axis in fibers if axis not in heads]
     widths = [math.prod([src.shape[axis] for axis in axes]) for axes in (heads, shared)]
-    if not (src.is_floating_point() or src.is_complex()):
-        src = src.to(torch.promote_types(grad.dtype, torch.float32))
+    if not (type_of(src).is_floating_point or type_of(src).is_complex):
+        src = cast(src, torch.promote_types(type_of(grad), torch.float32))
 
     def by_head(array: Tensor) -> Tensor:
-        return array.permute(dim, *heads, *shared).reshape(array.shape[dim], *widths)
+        return _reshaped(_permuted(array, (dim, *heads, *shared)), (array.shape[dim], *widths))
 
-    dtype = torch.promote_types(torch.promote_types(grad.dtype, src.dtype), problem.weights.dtype)
-    dots = _dots(by_head(grad), problem.index, by_head(src.conj()), problem.gather, dtype)
-    dots = dots.reshape(dots.shape[0], *[shape[axis] for axis in fibers]).movedim(0, dim)
+    dtype = torch.promote_types(torch.promote_types(type_of(grad), type_of(src)), type_of(problem.weights))
+    dots = _dots(by_head(grad), problem.index, by_head(conj(src)), problem.gather, dtype)
+    dots = _reshaped(dots, (dots.shape[0], *[shape[axis] for axis in fibers]))
+    dots = _permuted(dots, (*range(1, dim + 1), 0, *range(dim + 1, src.ndim)))
     if shape[dim] != dots.shape[dim]:  # one weight serves every entry
         dots = sum_over(dots, dim, problem.index.exact)
-    return fit(dots, problem.weights.dtype)
+    return fit(dots, type_of(problem.weights))
+
+
+def _permuted(array: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return array if axes == tuple(range(len(axes))) else library(array).permute(array, axes)
+
+
+def _reshaped(array: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return array if array.ndim == len(shape) and array.shape == shape else array.reshape(shape)
 
 
 def sum_over(array: Tensor, dim: int, exact: bool) -> Tensor:
     """The sum along `dim`, kept as an axis. Unlike PyTorch's, its bits do not depend on the thread count."""
-    zeros = torch.zeros((), dtype=torch.int32, device=array.device).expand(array.shape[dim])
+    lib = library(array)
+    zeros = lib.broadcast(lib.scalar(array, 0, INT32), (array.shape[dim],))
     return reduce(array, dim, own_index(zeros, 1, exact))
 
 

@@ -1,13 +1,13 @@
-"""The differentiable steps that derivatives are written in."""
+"""The differentiable steps that derivatives are written in. Those that a sum's needs can be prepared."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from keyfold.arrays import tensors
+from keyfold.arrays import Shape, library, tensors
 from keyfold.arrays.layout import replace_axis
 from keyfold.core import statistics
 from keyfold.core.dispatch import solve
@@ -16,9 +16,39 @@ from keyfold.core.statistics import along
 from keyfold.groups import Groups
 
 
+@dataclass(slots=True)
+class Unsaved:
+    """Stands for a tensor whose values no derivative needs."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+
+def unsaved(array: Tensor) -> Unsaved:
+    return Unsaved(array.shape, type_of(array))
+
+
+def type_of(array: Tensor | Unsaved) -> torch.dtype:
+    """Also while a call is recorded."""
+    return array.dtype if type(array) is Unsaved else tensors.NATIVE[library(array).dtype_of(array)]
+
+
+def checked(index: Index, values: Any) -> Index:
+    """The index as a derivative reads it: the forward pass has checked it."""
+    return Index(
+        values, index.size, index.name, index.shape, "skip", index.ignore, index.wrap, False, index.exact
+    )
+
+
+def savable(keys: Tensor | None) -> Tensor | None:
+    """A `Groups` may have derived them during an earlier inference."""
+    return keys.clone() if keys is not None and keys.is_inference() else keys
+
+
 def run(problem: Problem, *data: Tensor | None) -> Any:
     # The indices count as data here: one saved under a transform stays wrapped after the transform ends.
-    return solve(tensors, problem, *data, *map(held_array, indices_of(problem)))
+    held = [held_array(index) for index in indices_of(problem)]
+    return solve(library(held[0]), problem, *data, *held)
 
 
 def take(src: Tensor, dim: int, index: Index | None) -> Tensor:
@@ -40,7 +70,8 @@ def reduce(
     parameter: float | None = None,
 ) -> Any:
     """Reduce into a new tensor, as `aggregate` does, but by an index of any rank."""
-    target = Fresh(replace_axis(src.shape, dim, index.size), tensors.parse_dtype(dtype or src.dtype), fill)
+    result = library(src).dtype_of(src) if dtype is None else tensors.parse_dtype(dtype)
+    target = Fresh(replace_axis(src.shape, dim, index.size), result, fill)
     options = gather, weights, omit_nan, return_arg, parameter
     return run(Scatter(target, dim, index, src, how, False, False, *options), src, weights)
 
@@ -51,8 +82,8 @@ def grouped(index: Index) -> Index:
 
 def each_entry(index: Index) -> Index:
     """The index that sends entry j of the 1-D `index` to row j."""
-    count = index.entries()
-    offsets = torch.arange(count + 1, device=held_array(index).device)
+    count, like = index.entries(), held_array(index)
+    offsets = library(like).step(tensors.arange, like, count + 1)
     return Index(Groups.trusted(offsets), count, "entries", (count,), "skip", exact=index.exact)
 
 
@@ -70,18 +101,18 @@ def by_rows(index: Index, dim: int) -> Index:
 
 def ones_beside(index: Index, dim: int, length: int, dtype: torch.dtype) -> tuple[Tensor, int]:
     """`length` ones for each fiber that `index` tells apart, and the axis along which they lie."""
-    one = torch.ones((), dtype=dtype, device=held_array(index).device)
+    lib = library(like := held_array(index))
+    one = lib.scalar(like, 1, tensors.parse_dtype(dtype))
     if index.is_elementwise:
-        return one.expand(replace_axis(keys_of(index).shape, dim, length)), dim
-    return one.expand(length), 0
+        return lib.broadcast(one, replace_axis(keys_of(index).shape, dim, length)), dim
+    return lib.broadcast(one, (length,)), 0
 
 
-def count_terms(problem: Scatter) -> Tensor:
+def count_terms(problem: Scatter, fill: int = 0) -> Tensor:
     """The number of entries that reach each output, shaped to broadcast against the outputs."""
     ones, axis = ones_beside(problem.index, problem.dim, problem.src.shape[problem.dim], torch.int64)
-    return along(
-        reduce(ones, axis, problem.index, gather=problem.gather), problem.dim, len(problem.src.shape)
-    )
+    counts = reduce(ones, axis, problem.index, fill=fill, gather=problem.gather)
+    return along(counts, problem.dim, len(problem.src.shape))
 
 
 def is_kept(index: Index, dim: int, rank: int) -> Tensor:
@@ -100,19 +131,26 @@ def possibly(mask: Tensor) -> bool:
 
 def widen(array: Tensor) -> Tensor:
     """Half precision as float32, so that a derivative of several steps is rounded once."""
-    return array.to(torch.promote_types(array.dtype, torch.float32))
+    return cast(array, torch.promote_types(type_of(array), torch.float32))
+
+
+def cast(array: Tensor, dtype: torch.dtype) -> Tensor:
+    return array if type_of(array) is dtype else library(array).step(Tensor.to, array, dtype)
+
+
+def conj(array: Tensor) -> Tensor:
+    return array.conj() if type_of(array).is_complex else array
 
 
 def fit(gradient: Tensor, dtype: torch.dtype) -> Tensor:
     """A gradient in the type of its input. A real input takes the real part."""
-    if gradient.dtype is dtype:
-        return gradient
-    return (gradient.real if gradient.is_complex() and not dtype.is_complex else gradient).to(dtype)
+    return cast(gradient.real if type_of(gradient).is_complex and not dtype.is_complex else gradient, dtype)
 
 
 def holding(gradient: Tensor, dtype: torch.dtype) -> torch.dtype:
     """The type into which to reduce `gradient` before it is `fit` to `dtype`."""
-    return gradient.dtype if gradient.is_complex() and not dtype.is_complex else dtype
+    own = type_of(gradient)
+    return own if own.is_complex and not dtype.is_complex else dtype
 
 
 def cat(parts: Sequence[Tensor], axis: int) -> Tensor:
