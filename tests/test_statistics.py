@@ -202,6 +202,22 @@ def test_running_sums(backend, rng, dtype, shape):
     backend.check(kf.cumsum, draw(rng, shape, dtype), draw_index(rng, shape[1], 9), dim=1, ignore_index=1)
 
 
+@pytest.mark.parametrize("size", [7, 200_000])
+def test_running_sums_of_single_numbers_keep_their_order(rng, size):
+    src, index = rng.normal(size=(2, 20_003)), rng.integers(0, 7, 20_003, np.int32) * (size // 7)
+    index[::29], src[0, 9000] = -1, NAN
+    expected = np.zeros(src.shape)
+    for key in range(0, 7 * (size // 7), size // 7):
+        expected[:, index == key] = src[:, index == key].cumsum(1)
+    for step in (1, -1):
+        values, keys = (each[..., ::step].copy()[..., ::step] for each in (src, index))
+        found = kf.cumsum(values, keys, size=size, dim=1, ignore_index=-1)
+        np.testing.assert_array_equal(found, expected)
+    index[::29], index[100] = 0, size
+    with pytest.raises(IndexError, match=r"index\[100\]"):
+        kf.cumsum(src, index, size=size, dim=1)
+
+
 def test_running_sums_are_wide_and_keep_to_their_group(backend):
     ones = backend.run(kf.cumsum, np.ones(5000, np.float16), np.zeros(5000, int))
     assert ones[-1].item() == 5000

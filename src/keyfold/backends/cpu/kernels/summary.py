@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from numba import types
 
 from keyfold.backends.cpu.codegen.convert import convert
-from keyfold.backends.cpu.codegen.jit import inline, primitive
+from keyfold.backends.cpu.codegen.jit import inline, primitive, shared
 from keyfold.backends.cpu.codegen.memory import Access, Span, converted, load, store
 from keyfold.backends.cpu.codegen.primitives import (
     clamp,
@@ -128,7 +128,7 @@ def _piece(builder: Any, address: Any, start: int, count: int) -> Vector:
     return load(builder, Access(INT64), Span(address, WORD(8 * start), count))[0]
 
 
-def _lanes(scalars: Sequence[Vector]) -> Vector:
+def lanes_of(scalars: Sequence[Vector]) -> Vector:
     whole = scalars[0].repeated(len(scalars))
     for lane, each in enumerate(scalars[1:], 1):
         whole = whole.holding(whole.builder.insert_element(whole.value, each.value, WORD(lane)))
@@ -138,7 +138,7 @@ def _lanes(scalars: Sequence[Vector]) -> Vector:
 def _columns(rows: Sequence[Vector]) -> Sequence[Vector]:
     """A piece of each slot, as a vector for each word. No shuffle here crosses the halves of a register."""
     if rows[0].lanes == 1:
-        return [_lanes(rows)]
+        return [lanes_of(rows)]
     if len(rows) == 1:
         return rows[0].halves()
     even, odd = (Vector.joined(rows[start::2], QUAD) for start in (0, 1))
@@ -153,7 +153,7 @@ def _rows(columns: Sequence[Vector]) -> list[Vector]:
     """The inverse of `_columns`."""
     first = columns[0]
     if first.lanes == 1:
-        return [_lanes(columns)]
+        return [lanes_of(columns)]
     if len(columns) == 1:
         return [first.holding(first.builder.extract_element(first.value, WORD(lane))) for lane in range(QUAD)]
     return [half.section(start, 2) for start in (0, 2) for half in _unpacked(*columns)]
@@ -216,13 +216,18 @@ def _write(builder: Any, given: Any, job: Any, address: Any, key: Any) -> None:
         store(builder, Access(bits.dtype), Span(out.value, builder.mul(key, WORD(each.out.itemsize))), [bits])
 
 
+@shared
+def plain_keys(job: Job) -> int:
+    """Values below this are keys as they stand."""
+    return pick(job.reader.ignores != 0, clamp(job.reader.ignore, job.size), job.size)
+
+
 @inline
 def key_at(job: Job, entry: int) -> int:
     """From the job's one index. The size stands for an entry that has no key."""
     reader = job.reader
     value = _value(job, reader.values.address, entry * (job.variant.key_bytes or reader.values.entry))
-    # Values below an ignored key, or else below the size, are keys as they stand.
-    if rarely(not within(value, pick(reader.ignores != 0, clamp(reader.ignore, job.size), job.size))):
+    if rarely(not within(value, plain_keys(job))):
         value = key_of(reader, value)
         if value == BAD:
             job.status.bad = 1

@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import replace
+from typing import Any
 
 from keyfold.arrays import Array
 from keyfold.backends.cpu.codegen.memory import Access
@@ -25,9 +26,7 @@ def summarise(call: Run, plan: Plan, buffers: Buffers) -> bool:
     spec, schedule, address = plan.spec, plan.schedule, buffers.lib.address
     assert spec.src
     (index,), (keys,) = spec.indices, buffers.indices
-    src = Access(
-        spec.src.dtype, "unit" if spec.src.entry == spec.src.dtype.itemsize else "any", spec.src.swapped
-    )
+    src = _along(Access(spec.src.dtype, swapped=spec.src.swapped), spec.src.entry)
     variant = summary.Summarising(src, spec.statistics, spec.ddof, spec.omit_nan, picks=schedule.looks_ahead)
     owned, pitch = ceil_div(spec.size, schedule.owners), summary.QUAD if plan.order.replicates else 1
     adding = variant._replace(keys=reading(index).values, replicas=pitch)
@@ -111,4 +110,15 @@ def cumsum(call: Run, plan: Plan, buffers: Buffers) -> None:
     job = output.job(split=split, tables=replace(tables, address=call.scratch(threads * tables.bytes)))
     for array in (job.src, job.out, reader.values) if spec.reverse else ():
         array.address, array.entry = array.address + (spec.entries - 1) * array.entry, -array.entry
-    call.launch(call.job(running.sum_along, variant, spec.batch * split.tiles, threads, job, [reader]))
+    kernel = running.sum_numbers if spec.width == 1 else running.sum_along
+    if spec.width == 1:
+        arrays = {"src": job.src, "out": job.out, "keys": reader.values}
+        steps: dict[str, Any] = {
+            name: _along(getattr(variant, name), each.entry) for name, each in arrays.items()
+        }
+        variant = variant._replace(**steps)
+    call.launch(call.job(kernel, variant, spec.batch * split.tiles, threads, job, [reader]))
+
+
+def _along(access: Access, stride: int) -> Access:
+    return access._replace(step="unit" if stride == access.dtype.itemsize else "any")
