@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 import keyfold as kf
 from comparison import host
+from keyfold.arrays import pieces
 from keyfold.backends.cpu.launch import numbering
 from support import FLOATS, INTEGERS, array, draw
 
@@ -108,6 +109,15 @@ PATTERNS = {
     "64 bits together": lambda rng: [rng.integers(0, 2**32, N), rng.integers(0, 2**32, N)],
     "wide ones": lambda rng: [rng.integers(-1, 2, N) << 62, rng.normal(size=N).round(), rng.random(N)],
     "many narrow ones": lambda rng: [rng.integers(0, 2, N) * 2**16 for _ in range(9)],
+    "sparse ones": lambda rng: [
+        rng.integers(0, 999, N) << 40,
+        rng.integers(0, 99, N).astype("M8[D]").astype("M8[ns]"),
+    ],
+    "a sparse one between": lambda rng: [
+        rng.integers(0, 5, N),
+        rng.integers(0, 9999, N) / 7,
+        rng.random(N) < 0.5,
+    ],
     "constants": lambda rng: [np.full(N, 7), rng.integers(-(2**63), 2**63, N), np.full(N, -7)],
 }
 
@@ -213,17 +223,36 @@ def test_strings(kind):
 
 
 @pytest.mark.parametrize("prefix", ["", "one that is too long for a view "])
-def test_many_strings_on_several_threads(rng, set_threads, prefix):
+def test_many_strings_on_several_threads(rng, set_threads, monkeypatch, prefix):
     set_threads(3)
+    monkeypatch.setattr(pieces, "BATCH_BYTES", 200_000)
     words = [prefix + str(each) for each in rng.integers(0, 50_000, 200_000)]
-    words[5000:5004] = "too long for its view", None, "too long for its view", "too long for another"
-    words[-5000] = "too long for its last"
+    words[40_000:40_003] = "too long for its view", "too long for its view", "too long for another"
+    words[-5000], words[100_000], words[7::1001] = "too long for its last", "", [None] * 200
     numbers, distinct = pd.factorize(np.array(words, object), sort=True)
-    chunks = pa.chunked_array([words[:99_999], words[99_999:]])
-    for column in (pl.Series(["", *words])[1:], chunks, chunks.cast("string_view")):
+    chunks = pa.chunked_array([words[:99_999], [], words[99_999:]], pa.string())
+    masked = np.ma.masked_equal(["?" if each is None else each for each in words], "?")
+    views, binary = chunks.cast("string_view"), chunks.cast("large_binary")
+    for column in (pl.Series(["", *words])[1:], chunks, views, binary, masked, masked.astype("S")):
         groups = kf.group_by(column)
-        assert np.array_equal(groups.keys[0], distinct)
+        assert np.array_equal(groups.keys[0].astype(str), distinct)
         assert np.array_equal(numbers_of(groups), numbers)
+
+
+@given(st.lists(st.text("\0aé", max_size=9), max_size=30), st.sampled_from(["<U9", ">U9", "U4", "U1"]))
+def test_strings_of_a_fixed_width(words, dtype):
+    for strings in (np.array(words, dtype)[::-1], np.strings.encode(np.array(words, dtype))):
+        groups, (distinct, numbers) = kf.group_by(strings), np.unique(strings, return_inverse=True)
+        assert (groups.keys[0].dtype, groups.keys[0].tolist()) == (strings.dtype, distinct.tolist())
+        assert numbers_of(groups).tolist() == numbers.tolist()
+
+
+@pytest.mark.parametrize("kind", [pa.float32(), pa.decimal128(22, 2), pa.int64()])
+def test_many_categories_are_ranked_on_several_threads(rng, set_threads, kind):
+    set_threads(3)
+    values, picks = rng.integers(-9000, 9000, 30_000), rng.integers(0, 30_000, 999)
+    column = pa.DictionaryArray.from_arrays(picks, pa.array(values).cast(kind))
+    assert np.array_equal(numbers_of(kf.group_by(column)), np.unique(values[picks], return_inverse=True)[1])
 
 
 def test_strings_that_rise_twice():

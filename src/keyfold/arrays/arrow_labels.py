@@ -2,25 +2,18 @@
 
 import importlib
 import sys
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from keyfold.core.dtypes import number_type
+from keyfold.arrays import pieces
+from keyfold.arrays.pieces import Chunk, Means
 
-_THREAD_ENTRIES = 1 << 16  # which take Arrow far longer than a thread takes to start
-_VIEW_BYTES = 12  # of a string that lies within its view
-
-
-class Means(NamedTuple):
-    """What the back end lends."""
-
-    threads: int
-    # Of int64 columns and their gaps: each entry's number, and each number's value in each column.
-    number: Callable[[list[ndarray], ndarray | None], tuple[ndarray, list[ndarray]]]
+_VIEW_WORDS = 2
+_FIRST_BATCH = 1 << 10  # of strings, so that little is lost if they turn out to be long
+_THREAD_LABELS = 1 << 13  # which take far longer to sort than a thread takes to start
 
 
 def require(name: str) -> Any:
@@ -43,7 +36,6 @@ def coded(column: Any, name: str, means: Means) -> tuple[ndarray, ndarray]:
 
 
 def _coded(column: Any, name: str, means: Means) -> tuple[ndarray, ndarray]:
-    """Each piece gets a dictionary of its own, whose labels are then ranked among those of all."""
     arrow = sys.modules["pyarrow"]
     is_coded = arrow.types.is_dictionary(column.type)
     kind = column.type.value_type if is_coded else column.type
@@ -54,87 +46,100 @@ def _coded(column: Any, name: str, means: Means) -> tuple[ndarray, ndarray]:
     ):
         raise TypeError(f"{name} has type {kind}, which has no order; pass its parts as keys of their own")
     column = column if isinstance(column, arrow.ChunkedArray) else arrow.chunked_array([column])
-    if (
-        str(kind).removeprefix("large_").removesuffix("_view") == "string"
-        and not is_coded
-        and _are_many_and_short(column)
-    ):
-        column, is_coded = arrow.chunked_array([_coded_by_views(column, means)]), True
-    threads = max(min(means.threads, len(column) // _THREAD_ENTRIES), 1)
-    length = -(-len(column) // threads) or 1
-    starts = range(0, len(column) or 1, length)
+    plain = str(kind).removeprefix("large_").removesuffix("_view")
+    has_views = plain in ("string", "binary") and len(column) >= pieces.THREAD_ENTRIES
 
-    def encoded(start: int) -> Any:
-        piece = column[start : start + length]
-        return (piece if is_coded else piece.dictionary_encode()).chunks
+    def encode(start: int, stop: int) -> list[Chunk]:
+        piece = column[start:stop]
+        if is_coded:
+            return list(map(_chunk, piece.chunks))
+        short = _by_views(piece, arrow.type_for_alias(f"{plain}_view"), means) if has_views else []
+        rest = piece[sum(len(each.codes) for each in short) :]
+        return short + list(map(_chunk, rest.dictionary_encode().chunks))
 
-    with ThreadPoolExecutor(threads, "keyfold") as pool:
-        each = pool.map if threads > 1 else map
-        chunks = [chunk for piece in each(encoded, starts) for chunk in piece]
-        labels, ranks = _ranked(chunks, kind, is_coded and column.type.ordered, name)
-        codes = np.empty(len(column), number_type(len(labels)).name)
-
-        def recode(chunk: Any, ranks: ndarray, stop: int) -> None:
-            indices = chunk.indices.cast("int64").fill_null(-1) if chunk.indices.null_count else chunk.indices
-            ranks.astype(codes.dtype, copy=False).take(
-                indices, out=codes[stop - len(chunk) : stop], mode="wrap"
-            )
-
-        list(each(recode, chunks, ranks, np.cumsum([len(chunk) for chunk in chunks], dtype=np.int64)))
-    return codes, labels
+    rank = partial(_ranked, kind, is_coded and column.type.ordered, name, means.threads)
+    return pieces.coded(len(column), means, encode, rank)
 
 
-def _are_many_and_short(strings: Any) -> bool:
-    """By a sample: whether they fit in their views, and Arrow's table of them would outgrow the cache."""
-    if len(strings) < _THREAD_ENTRIES:
-        return False
-    arrow, starts = sys.modules["pyarrow"], range(0, len(strings), len(strings) // 16)
-    sample = arrow.chunked_array(
-        [each for at in starts for each in strings[at : at + 256].cast("large_string").chunks]
-    )
-    longest = arrow.compute.max(arrow.compute.binary_length(sample)).as_py() or 0
-    return longest <= _VIEW_BYTES and len(sample.unique()) > 0.75 * len(sample)
+def _chunk(coded: Any) -> Chunk:
+    indices = coded.indices
+    if indices.null_count:
+        indices = indices.cast("int32" if indices.type == "int32" else "int64").fill_null(-1)
+    return Chunk(indices.to_numpy(), coded.dictionary)
 
 
-def _coded_by_views(strings: Any, means: Means) -> Any:
-    """Arrow's view of a string is two words, which are numbered faster than Arrow hashes many strings.
+def _by_views(strings: Any, view_type: Any, means: Means) -> list[Chunk]:
+    """The leading batches that Arrow can hold as views alone, which are records of a fixed width.
 
-    Equal views are equal strings. A long string, which lies outside its view, is merely listed again.
+    Those are coded several times faster than strings. Which labels are equal, and their order, is still
+    left to Arrow.
     """
-    arrow = sys.modules["pyarrow"]
-    views = strings.cast("string_view")
-    views = views.chunk(0) if views.num_chunks == 1 else views.combine_chunks()
-    _, records, *outside = views.buffers()
-    words = np.frombuffer(records, np.int64, 2 * len(views), 16 * views.offset).reshape(-1, 2)
-    gaps = np.asarray(views.is_null()) if views.null_count else None
-    numbers, found = means.number(list(words.T), gaps)
-    distinct = [None, arrow.py_buffer(np.stack(found, 1).ravel()), *outside]
-    dictionary = arrow.Array.from_buffers(views.type, len(found[0]), distinct)
-    return arrow.DictionaryArray.from_arrays(arrow.array(numbers, mask=gaps), dictionary, safe=False)
+    arrow, dictionary = sys.modules["pyarrow"], means.dictionary(_VIEW_WORDS)
+    codes, done = np.empty(len(strings), np.int32), 0
+    length = pieces.BATCH_BYTES // (8 * _VIEW_WORDS)
+    while done < len(strings):
+        batch = strings[done : done + (length if done else _FIRST_BATCH)]
+        if batch.nbytes > 2 * pieces.BATCH_BYTES:  # they cannot fit, and might be too many bytes to join
+            break
+        views = arrow.concat_arrays(batch.chunks).cast(view_type)  # the cast of a slice costs its offset too
+        _, records, *outside = views.buffers()
+        if any(outside):
+            break
+        words = np.frombuffer(records, np.int64).reshape(-1, _VIEW_WORDS)[: len(views)]
+        dictionary.encode(words, np.asarray(views.is_null()) if views.null_count else None, codes[done:])
+        done += len(views)
+    found = dictionary.records
+    labels = arrow.Array.from_buffers(view_type, len(found), [None, arrow.py_buffer(found.ravel())])
+    return [Chunk(codes[:done], labels)]
 
 
-def _ranked(chunks: list[Any], kind: Any, is_ordered: bool, name: str) -> tuple[ndarray, list[ndarray]]:
-    """The labels in order; and for each chunk the rank of each label of its dictionary, and then -1."""
+def _ranked(
+    kind: Any, is_ordered: bool, name: str, threads: int, chunks: list[Any]
+) -> tuple[ndarray, list[ndarray]]:
+    """As `pieces.coded` takes it, from each chunk's labels."""
     arrow = sys.modules["pyarrow"]
     compute, owners, dictionaries = arrow.compute, [], []
     # Arrow sorts no views.
     kind = {"string_view": arrow.large_string(), "binary_view": arrow.large_binary()}.get(str(kind), kind)
     for place, chunk in enumerate(chunks):
-        if not (place and chunk.dictionary.equals(chunks[place - 1].dictionary)):
-            dictionaries.append(chunk.dictionary.cast(kind))
+        if not (place and chunk.equals(chunks[place - 1])):
+            dictionaries.append(chunk.cast(kind))
         owners.append(len(dictionaries) - 1)
-    pooled = arrow.chunked_array(dictionaries, kind)
+    pooled = arrow.chunked_array(dictionaries, kind).combine_chunks()
     if arrow.types.is_floating(kind):
         pooled = compute.add(pooled, arrow.scalar(0, kind))  # there is one zero
-    coded = pooled.combine_chunks().dictionary_encode()
-    known = coded.dictionary
-    order = np.arange(len(known)) if is_ordered else compute.sort_indices(known).to_numpy()
-    order = order[~np.asarray(known.is_null(nan_is_null=True))[order]]
-    rank = np.full(len(known) + 1, -1)
-    rank[order] = np.arange(len(order))
-    pooled_ranks = rank[coded.indices.fill_null(-1)]
-    stops = np.cumsum([len(each) for each in dictionaries], dtype=np.int64)
-    ranks = [np.append(each, -1) for each in np.split(pooled_ranks, stops)]
+    places = np.flatnonzero(~np.asarray(pooled.is_null(nan_is_null=True)))
+    present, pooled_ranks = pooled.take(places), np.full(len(pooled), -1)
+    labels: list[Any] = []
+    threads = 1 if is_ordered else max(min(threads, len(present) // _THREAD_LABELS), 1)
+    bounds = _bounds(present, threads)
+    with pieces.mapping(threads) as each:
+        for inside, own, found in each(partial(_ranked_between, present, is_ordered), bounds, bounds[1:]):
+            pooled_ranks[places[inside]] = own + sum(len(part) for part in labels)
+            labels.append(found)
+    ranks = pieces.split_ranks(pooled_ranks, dictionaries, sum(len(part) for part in labels))
     if is_ordered and any((np.diff(each[each >= 0]) < 0).any() for each in ranks):
         raise ValueError(f"the chunks of {name} order their categories differently; give them one dictionary")
-    return known.take(order).to_numpy(zero_copy_only=False), [ranks[owner] for owner in owners]
+    return arrow.concat_arrays(labels).to_numpy(zero_copy_only=False), [ranks[owner] for owner in owners]
+
+
+def _bounds(labels: Any, parts: int) -> list[Any]:
+    """Of ranges that have about as many labels each. None is no bound."""
+    if parts == 1:
+        return [None, None]
+    sample = labels.take(np.linspace(0, len(labels) - 1, 256 * parts, dtype=np.int64)).sort()
+    return [None, *(sample[256 * part] for part in range(1, parts)), None]
+
+
+def _ranked_between(labels: Any, is_ordered: bool, low: Any, high: Any) -> tuple[ndarray, ndarray, Any]:
+    """Which labels are from `low` up to `high`, their ranks there, and the distinct ones in order."""
+    compute, inside = sys.modules["pyarrow"].compute, np.ones(len(labels), bool)
+    for bound, compare in ((low, compute.greater_equal), (high, compute.less)):
+        if bound is not None:
+            inside &= np.asarray(compare(labels, bound))
+    coded = labels.filter(inside).dictionary_encode()
+    known = coded.dictionary
+    order = np.arange(len(known)) if is_ordered else compute.sort_indices(known).to_numpy()
+    ranks = np.empty(len(known), np.int64)
+    ranks[order] = np.arange(len(known))
+    return inside, ranks[coded.indices], known.take(order)

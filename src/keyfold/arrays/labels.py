@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from keyfold.arrays import arrow_labels, foreign, missing
-from keyfold.arrays.arrow_labels import Means
+from keyfold.arrays import arrow_labels, foreign, missing, pieces
+from keyfold.arrays.pieces import Chunk, Means
 from keyfold.core.dtypes import number_type
 
 
@@ -53,8 +53,7 @@ def read(value: Any, name: str, means: Means) -> Keys:
     if isinstance(value, ndarray) and value.dtype.kind in "OT":  # NumPy's sort of "T" stops at a NUL
         return _from_objects(value.tolist(), name)
     if isinstance(value, ndarray) and value.dtype.kind in "SU":
-        labels, codes = np.unique(np.asarray(value), return_inverse=True)
-        return Keys(codes, np.ma.getmaskarray(value) if np.ma.is_masked(value) else None, labels)
+        return _from_fixed_width(value, means)
     return Keys(*missing.read(value, name))
 
 
@@ -83,6 +82,30 @@ def _from_arrow(column: Any, name: str, means: Means) -> Keys:
         return Keys(*missing.read(column, name))
     codes, labels = arrow_labels.coded(column, name, means)
     return Keys(codes, None, labels, not types.is_dictionary(column.type))
+
+
+def _from_fixed_width(strings: ndarray, means: Means) -> Keys:
+    """Equal items are found as records, so that NumPy has only the distinct ones to sort."""
+    gaps = np.ma.getmaskarray(strings).copy() if np.ma.is_masked(strings) else None
+    strings, words = np.asarray(strings), 2 * max(-(-strings.itemsize // 16), 1)
+    record = np.dtype((strings.dtype.type, words * (8 if strings.dtype.kind == "S" else 2)))
+    length = -(-pieces.BATCH_BYTES // record.itemsize)
+
+    def encode(start: int, stop: int) -> list[Chunk]:
+        dictionary, codes = means.dictionary(words), np.empty(stop - start, np.int32)
+        for at in range(start, stop, length):
+            records = np.ascontiguousarray(strings[at : min(at + length, stop)], record).view(np.int64)
+            dictionary.encode(
+                records.reshape(-1, words), gaps if gaps is None else gaps[at:], codes[at - start :]
+            )
+        return [Chunk(codes, dictionary.records.view(record).ravel())]
+
+    def rank(dictionaries: list[ndarray]) -> tuple[ndarray, list[ndarray]]:
+        labels, ranks = np.unique(np.concatenate(dictionaries), return_inverse=True)
+        return labels.astype(strings.dtype), pieces.split_ranks(ranks, dictionaries, len(labels))
+
+    codes, labels = pieces.coded(len(strings), means, encode, rank)
+    return Keys(codes, None, labels, True)
 
 
 def _as_numbers(items: Sequence[Any]) -> ndarray | None:

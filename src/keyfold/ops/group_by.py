@@ -11,6 +11,7 @@ import numpy as np
 from keyfold import backends
 from keyfold.arrays import Array, Library, is_tensor, labels, library, ndarrays
 from keyfold.arrays.labels import Keys
+from keyfold.arrays.pieces import Means
 from keyfold.backends.cpu.runtime.threads import thread_count
 from keyfold.core.dtypes import INT64, UINT8, UINT64, DType, integer_like, position_type
 from keyfold.core.forks import between_forks
@@ -65,7 +66,7 @@ def _read(lib: Library, like: Array, value: Any, name: str) -> Keys:
     if is_tensor(value):
         column = Keys(library(value).adopt(value, name, value if lib is ndarrays else like).detach())
     else:
-        column = labels.read(value, name, labels.Means(thread_count(None), _number_words))
+        column = labels.read(value, name, _means())
     values = column.values
     if values.ndim != 1:
         raise ValueError(f"{name} must be 1-D, got shape {tuple(values.shape)}; pass several keys one by one")
@@ -74,8 +75,10 @@ def _read(lib: Library, like: Array, value: Any, name: str) -> Keys:
     return column
 
 
-def _number_words(columns: list[Array], gaps: Array) -> tuple[Array, list[Array]]:
-    return _by_kernels(ndarrays, None, [Keys(each, gaps) for each in columns])
+def _means() -> Means:
+    from keyfold.backends.cpu.launch import dictionary, numbering
+
+    return Means(thread_count(None), dictionary.Dictionary, numbering.look_up)
 
 
 def _numbers(values: Array) -> Array:

@@ -16,7 +16,9 @@ from keyfold.backends.cpu.codegen.jit import inline, primitive, shared
 from keyfold.backends.cpu.codegen.memory import Access, Span, load
 from keyfold.backends.cpu.codegen.primitives import (
     atomic,
+    bit_count,
     call,
+    clamp,
     integer_reader,
     integer_writer,
     pick,
@@ -27,7 +29,7 @@ from keyfold.backends.cpu.codegen.primitives import (
     words_at,
 )
 from keyfold.backends.cpu.codegen.records import WORD, offset_of
-from keyfold.backends.cpu.codegen.vector import Vector, call_llvm
+from keyfold.backends.cpu.codegen.vector import Vector
 from keyfold.backends.cpu.kernels.index import LINE, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import BLOCK, DROPPED, HIGHEST, LOWEST, Job, Status
 from keyfold.backends.cpu.kernels.tasks import new_block
@@ -70,7 +72,6 @@ class Places(NamedTuple):
     number: Access
     drops: bool = False
     is_crowded: bool = False  # most keys are marked already when they are met
-    is_listed: bool = False  # the ranks have a number for each place
     flag: Access = Access(UINT8)
 
     @property
@@ -102,12 +103,7 @@ _reserve = atomic("add", offset_of(Status, "highest"))
 
 
 @primitive(types.int64)
-def _count_ones(builder: Any, given: Any, word: Any) -> Any:
-    return call_llvm(builder, "ctpop.i64", WORD, word)
-
-
-@primitive(types.int64)
-def _shift_down(builder: Any, given: Any, word: Any, count: Any) -> Any:
+def shift_down(builder: Any, given: Any, word: Any, count: Any) -> Any:
     return builder.lshr(word, count)
 
 
@@ -147,7 +143,7 @@ def write_field(job: Numbering, task: int, worker: int) -> int:
     ordering, field, names = job.variant, _field_at(job.fields), words_at(job.names)
     start, stop = slice_bounds(job, task)
     for i in range(start, stop):
-        value = (_shift_down(names[i], field.shift) & field.mask) + field.low
+        value = (shift_down(names[i], field.shift) & field.mask) + field.low
         if ordering.magnitude:
             value = pick(value < 0, -value | ~ordering.magnitude, value)
         _put_value(job, field.address, i * ordering.step, value ^ ordering.flip)
@@ -162,7 +158,7 @@ def _read_block(job: Numbering, first: int, rows: int, into: int) -> None:
 
 
 @inline
-def _is_missing(job: Numbering, entry: int) -> bool:
+def is_missing(job: Any, entry: int) -> bool:
     if job.variant.drops:
         return _flag(job, job.missing, entry) != 0
     return entry != entry
@@ -177,9 +173,9 @@ def find_range(job: Numbering, task: int, worker: int) -> int:
         rows = min(BLOCK, stop - first)
         _read_block(job, first, rows, block)
         for i in range(rows):
-            is_missing = _is_missing(job, first + i)
-            least = min(least, pick(is_missing, HIGHEST, keys[i]))
-            greatest = max(greatest, pick(is_missing, LOWEST, keys[i]))
+            is_dropped = is_missing(job, first + i)
+            least = min(least, pick(is_dropped, HIGHEST, keys[i]))
+            greatest = max(greatest, pick(is_dropped, LOWEST, keys[i]))
     ends = words_at(job.out.address + 16 * task)
     ends[0], ends[1] = least, greatest
     return 0
@@ -202,10 +198,10 @@ def mark_keys(job: Numbering, task: int, worker: int) -> int:
         rows = min(BLOCK, stop - first)
         _read_block(job, first, rows, block)
         for i in range(rows):
-            place = pick(_is_missing(job, first + i), DROPPED, keys[i])
+            place = pick(is_missing(job, first + i), DROPPED, keys[i])
             _put_place(job, job.places + first * variant.place_bytes, i * variant.place_bytes, place)
         for i in range(0 if variant.is_crowded and marks[found] == job.size else rows):
-            word, bit = keys[i] >> 6, pick(_is_missing(job, first + i), 0, 1 << (keys[i] & 63))
+            word, bit = keys[i] >> 6, pick(is_missing(job, first + i), 0, 1 << (keys[i] & 63))
             if not variant.is_crowded:
                 marks[word] |= bit
             elif rarely(bit & ~marks[word] != 0):
@@ -222,7 +218,7 @@ def count_marks(job: Numbering, task: int, worker: int) -> int:
         for copy in range(job.batch):
             marks |= words_at(job.tables.address + copy * job.tables.bytes)[word]
         ranks[2 * word], ranks[2 * word + 1] = marks, count
-        count += _count_ones(marks)
+        count += bit_count(marks)
     ranks[-2], ranks[-1] = 0, DROPPED
     job.status.highest = count - 1
     return 0
@@ -234,7 +230,7 @@ def list_marks(job: Numbering, task: int, worker: int) -> int:
     for word in range(start, stop):
         marks, number = ranks[2 * word], ranks[2 * word + 1]
         while marks:
-            names[number] = 64 * word + _count_ones(~marks & marks - 1)
+            names[number] = 64 * word + bit_count(~marks & marks - 1)
             marks &= marks - 1
             number += 1
     return 0
@@ -244,8 +240,8 @@ def list_marks(job: Numbering, task: int, worker: int) -> int:
 def _home(job: Numbering, name: int) -> int:
     # Two rounds, so that no regular pattern of keys piles up; and a seed, so that no chosen one does.
     mixed = (name ^ job.seed) * -0x61C8864680B583EB
-    mixed = (mixed ^ _shift_down(mixed, 32)) * 0x2545F4914F6CDD1D
-    return _shift_down(mixed, 64 - job.tables.hash_bits) & -_BUCKET
+    mixed = (mixed ^ shift_down(mixed, 32)) * 0x2545F4914F6CDD1D
+    return shift_down(mixed, 64 - job.tables.hash_bits) & -_BUCKET
 
 
 @shared
@@ -283,7 +279,7 @@ def hash_keys(job: Numbering, task: int, worker: int) -> int:
             if not variant.is_crowded:
                 prefetch(job.tables.address + 8 * homes[i + _PROBES_AHEAD & BLOCK - 1])
             place, home = DROPPED, homes[i]
-            if not _is_missing(job, first + i):
+            if not is_missing(job, first + i):
                 place = home + _find(job.tables.address + 8 * home, keys[i])
                 if rarely(place == home + _BUCKET or keys[i] == _EMPTY):
                     place = _slot_of(job, keys[i], home)
@@ -317,20 +313,27 @@ def rank_names(job: Numbering, task: int, worker: int) -> int:
         prefetch(job.tables.address + 8 * ahead)
         prefetch(job.ranks + step * ahead)
         _put_number(job, job.ranks, step * _slot_of(job, names[number], _home(job, names[number])), number)
-    _put_number(job, job.ranks, step * DROPPED, DROPPED)
     return 0
 
 
-def number_places(job: Numbering, task: int, worker: int) -> int:
+def number_marks(job: Numbering, task: int, worker: int) -> int:
     """The numbers may lie where the places do."""
     variant, ranks = job.variant, words_at(job.ranks)
     start, stop = slice_bounds(job, task)
     for entry in range(start, stop):
         place = _place(job, job.places, entry * variant.place_bytes)
-        if variant.is_listed:
-            number = _number(job, job.ranks, place * variant.number_bytes)
-        else:
-            word = place >> 6 << 1
-            number = ranks[word + 1] + _count_ones(ranks[word] & (1 << (place & 63)) - 1)
+        word = place >> 6 << 1
+        number = ranks[word + 1] + bit_count(ranks[word] & (1 << (place & 63)) - 1)
+        _put_number(job, job.numbers, entry * variant.number_bytes, number)
+    return 0
+
+
+def look_up(job: Numbering, task: int, worker: int) -> int:
+    """As `number_marks`, where the ranks are a list. A place outside it gets the last, at `job.size`."""
+    variant = job.variant
+    start, stop = slice_bounds(job, task)
+    for entry in range(start, stop):
+        place = clamp(_place(job, job.places, entry * variant.place_bytes), job.size)
+        number = _number(job, job.ranks, place * variant.number_bytes)
         _put_number(job, job.numbers, entry * variant.number_bytes, number)
     return 0

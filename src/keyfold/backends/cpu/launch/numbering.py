@@ -37,6 +37,7 @@ class Column(NamedTuple):
     dtype: DType
     low: int = 0  # of the values as the kernels order them
     span: int = 1 << 64  # of the values from `low` on
+    is_numbered: bool = False  # so every value of its span occurs
 
     @property
     def width(self) -> int:
@@ -62,6 +63,11 @@ def number(columns: Sequence[Column], missing: ndarray | None, device: Any) -> t
     return numbers, [key.bits for key in keys]
 
 
+def look_up(places: ndarray, ranks: ndarray, numbers: ndarray) -> None:
+    """Write `ranks[places]`, and the last rank for a place outside them. All are dense integers."""
+    _Table(len(places), None, None).look_up(places, ranks, numbers)
+
+
 def _fields(columns: Sequence[Column]) -> list[Field]:
     fields: list[Field] = []
     shift = sum(column.width for column in columns)
@@ -72,6 +78,10 @@ def _fields(columns: Sequence[Column]) -> list[Field]:
         kernel = compiled(kernels.read_field, column.ordering)
         fields.append(Field(kernel, *where, column.low, shift % 64, mask, -bool(fields)))
     return fields
+
+
+def _types_of(places: ndarray, numbers: ndarray) -> Places:
+    return Places(Access(ndarrays.dtype_of(places)), Access(ndarrays.dtype_of(numbers)))
 
 
 class _Table:
@@ -98,15 +108,40 @@ class _Table:
 
     def number(self, columns: list[Column]) -> tuple[ndarray, list[Column]]:
         widths = [column.width for column in columns]
+        is_dense = self._is_dense(sum(widths))
+        if not is_dense and (sparse := self._sparse_column(columns)) is not None:
+            return self._by_way_of(columns, sparse, sparse + 1)
         if sum(widths) > 64:
             return self._in_steps(columns)
-        is_dense = 1 << sum(widths) <= _KEYS_PER_ENTRY * max(self.entries, 64)
         numbers, names = (self._by_marks if is_dense else self._by_hashing)(columns)
         self.call.owners.clear()
         return numbers, [self._key(*pair, names) for pair in zip(columns, _fields(columns), strict=True)]
 
+    def _is_dense(self, bits: int) -> bool:
+        return 1 << bits <= _KEYS_PER_ENTRY * max(self.entries, 64)
+
+    def _sparse_column(self, columns: list[Column]) -> int | None:
+        """The one to number first, if numbering some columns alone would make the joint key dense.
+
+        Each has a far smaller hash table than the joint key would, and far fewer names to sort.
+        """
+        if len(columns) == 1 or self.entries < _SAMPLE_FROM:
+            return None
+        counts = [
+            each.span if each.is_numbered or each.span <= _NEAR_SLOTS else self._distinct_keys([each])[0]
+            for each in columns
+        ]
+        if math.prod(counts) <= _NEAR_SLOTS and sum(column.width for column in columns) <= 64:
+            return None
+        widths = [
+            min(max(count - 1, 0).bit_length(), each.width)
+            for count, each in zip(counts, columns, strict=True)
+        ]
+        savings = [column.width - width for column, width in zip(columns, widths, strict=True)]
+        return savings.index(max(savings)) if self._is_dense(sum(widths)) else None
+
     def _in_steps(self, columns: list[Column]) -> tuple[ndarray, list[Column]]:
-        """Too many bits for one joint key: the numbers of some columns take their place."""
+        """Too many bits for one joint key."""
         entry_bits, widths = max(self.entries - 1, 1).bit_length(), [column.width for column in columns]
         if max(widths) > entry_bits:
             start = widths.index(max(widths))
@@ -115,11 +150,20 @@ class _Table:
             start, stop = 0, int(np.searchsorted(np.cumsum(widths), 64, "right"))
         else:
             raise ValueError("these keys need over 64 bits together, which allows at most 2**32 entries")
+        return self._by_way_of(columns, start, stop)
+
+    def _by_way_of(self, columns: list[Column], start: int, stop: int) -> tuple[ndarray, list[Column]]:
+        """The numbers of some columns take their place."""
         inner, inner_keys = self.number(columns[start:stop])
-        ranks = Column(inner, ndarrays.dtype_of(inner), 0, max(len(inner_keys[0].bits), 1))
+        ranks = Column(inner, ndarrays.dtype_of(inner), 0, max(len(inner_keys[0].bits), 1), is_numbered=True)
         numbers, keys = self.number([*columns[:start], ranks, *columns[stop:]])
-        keys[start : start + 1] = [key._replace(bits=key.bits[keys[start].bits]) for key in inner_keys]
+        keys[start : start + 1] = [self._taken(key, keys[start].bits) for key in inner_keys]
         return numbers, keys
+
+    def _taken(self, key: Column, places: ndarray) -> Column:
+        taken = key._replace(bits=np.empty(len(places), key.bits.dtype))
+        self.look_up(places, key.bits, taken.bits)
+        return taken
 
     def _by_marks(self, columns: list[Column]) -> tuple[ndarray, ndarray]:
         call, span = self.call, 1 << sum(column.width for column in columns)
@@ -140,10 +184,15 @@ class _Table:
         self._launch(kernels.list_marks, None, words, replace(job, names=ndarrays.address(names)))
         if not len(names) or names[-1] == len(names) - 1:  # no key is left out, so each is its own number
             return places, names
+        numbers = self._room_for(places, len(names))
         if span <= _NEAR_SLOTS:  # a list is quicker than counting marks
-            listed = np.full(span + 1, -1, ndarrays.native(number_type(len(names))))
-            listed[names + 1], job.ranks = np.arange(len(names)), ndarrays.address(listed[1:])
-        return self._numbers(job, places, len(names), span <= _NEAR_SLOTS), names
+            listed = np.full(span + 1, -1, numbers.dtype)
+            listed[names] = np.arange(len(names))
+            self.look_up(places, listed, numbers)
+        else:
+            job.numbers = ndarrays.address(numbers)
+            self._launch(kernels.number_marks, _types_of(places, numbers), self.entries, job)
+        return numbers, names
 
     def _by_hashing(self, columns: list[Column]) -> tuple[ndarray, ndarray]:
         call, (bits, generous) = self.call, map(self._bits_for, self._distinct_keys(columns))
@@ -162,10 +211,12 @@ class _Table:
         job.names = ndarrays.address(names)
         names = names[: call.status(self._launch(kernels.list_names, None, slots + 1, job), "highest") + 1]
         names.view(np.uint64).sort()
-        number = number_type(len(names))
-        job.ranks = call.scratch(number.itemsize * (slots + 2)) + number.itemsize
-        self._launch(kernels.rank_names, Places(Access(number), Access(number)), len(names), job)
-        return self._numbers(job, places, len(names), is_listed=True), names
+        numbers = self._room_for(places, len(names))
+        ranks = np.empty(slots + 2, numbers.dtype)
+        job.ranks, ranks[-1] = ndarrays.address(ranks), -1
+        self._launch(kernels.rank_names, _types_of(ranks, ranks), len(names), job)
+        self.look_up(places, ranks, numbers)
+        return numbers, names
 
     def _bits_for(self, keys: int) -> int:
         return max(9 * keys // 5, min(64 * keys, 4 * self.entries, _NEAR_SLOTS // 2 - 1), 256).bit_length()
@@ -181,14 +232,14 @@ class _Table:
         growth = (self.entries / len(picks)) ** (once / max(len(names), 1))
         return min(len(names) + once * once // (2 * twice + 2), self.entries), int(len(names) * growth)
 
-    def _numbers(self, job: Numbering, places: ndarray, count: int, is_listed: bool) -> ndarray:
-        place, number = ndarrays.dtype_of(places), number_type(count)
-        numbers = places if number is place else self._empty(number)
-        variant = Places(Access(place), Access(number), is_listed=is_listed)
-        self._launch(
-            kernels.number_places, variant, self.entries, replace(job, numbers=ndarrays.address(numbers))
-        )
-        return numbers
+    def _room_for(self, places: ndarray, count: int) -> ndarray:
+        """Of the numbers, which replace the places if they can."""
+        return places if number_type(count) is ndarrays.dtype_of(places) else self._empty(number_type(count))
+
+    def look_up(self, places: ndarray, ranks: ndarray, numbers: ndarray) -> None:
+        job = Numbering(size=len(ranks) - 1)
+        job.places, job.ranks, job.numbers = map(ndarrays.address, (places, ranks, numbers))
+        self._launch(kernels.look_up, _types_of(places, numbers), len(places), job)
 
     def _key(self, column: Column, field: Field, names: ndarray) -> Column:
         key = column._replace(bits=np.empty(len(names), column.bits.dtype.newbyteorder("=")))
