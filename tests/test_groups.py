@@ -197,7 +197,7 @@ def test_the_constructor_is_segments(backend, dtype):
         (([0, 3, 2],), ValueError, r"offsets\[2\] = 2"),
         (([0.0, 1.0],), TypeError, "offsets must hold integers"),
         (([0, 2], None, None, 1), ValueError, "end at 2, not at 1"),
-        (([0, 2], [0, 1]), TypeError, "both an order and keys"),
+        (([0, 2], [0, 1]), TypeError, "an order and an index"),
         (([0, 1, 2], [0, 1], [1, 0]), ValueError, "do not agree"),
         (([0, 2], [1, 0], [0, 0]), ValueError, "do not agree"),
         (([0, 2], [0, 0], [0, 0]), ValueError, "do not agree"),

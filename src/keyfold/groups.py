@@ -12,37 +12,39 @@ class Groups:
     Make one with `group_by`, `group` or `segments`. It is immutable and owns its arrays.
     """
 
-    _fields = ("_offsets", "_order", "_keys", "_stop")  # the arguments of `trusted`
-    __slots__ = ("__weakref__", "_derived", "_keys", "_offsets", "_order", "_stop")
+    _fields = ("_offsets", "_order", "_index", "_stop")  # the arguments of `trusted`
+    __slots__ = ("__weakref__", "_derived", "_index", "_offsets", "_order", "_stop")
 
     def __init__(
-        self, offsets: Array, order: Array = None, keys: Array = None, stop: int | None = None
+        self, offsets: Array, order: Array = None, index: Array = None, stop: int | None = None
     ) -> None:
         """Checks and copies what it is given. Stored pickles call it, so its arguments are fixed."""
         offsets, end = checked_offsets(offsets, "raise")
         if stop is not None and end is not None and stop != end:
             raise ValueError(f"the offsets end at {end}, not at {stop}")
-        if order is not None or keys is not None:
-            order, keys = _checked_sort(offsets, order, keys)
-        self._hold(offsets, order, keys, end if keys is None else None)
+        if order is not None or index is not None:
+            order, index = _checked_sort(offsets, order, index)
+        self._hold(offsets, order, index, end if index is None else None)
 
     @staticmethod
-    def trusted(offsets: Array, order: Array = None, keys: Array = None, stop: int | None = None) -> "Groups":
+    def trusted(
+        offsets: Array, order: Array = None, index: Array = None, stop: int | None = None
+    ) -> "Groups":
         """From arrays that keyfold has made itself, and that nothing else will write to."""
         groups = object.__new__(Groups)
-        groups._hold(offsets, order, keys, stop)
+        groups._hold(offsets, order, index, stop)
         return groups
 
-    def _hold(self, offsets: Array, order: Array, keys: Array, stop: int | None) -> None:
-        # Group k is the entries `order[offsets[k]:offsets[k + 1]]`. Segments have no `order` or `keys`.
+    def _hold(self, offsets: Array, order: Array, index: Array, stop: int | None) -> None:
+        # Group k is the entries `order[offsets[k]:offsets[k + 1]]`. Segments have no `order` or `index`.
         self._offsets = offsets  # int64
         self._order = order  # as long as the index, so that no wait is needed; the tail is unspecified
-        self._keys = keys  # the index itself, with -1 for a dropped entry
+        self._index = index  # with -1 for a dropped entry
         self._stop = stop  # of segments: `offsets[-1]`, unless reading it would have meant a wait
         self._derived: dict[str, Any] = {}  # what follows from the above, kept for the next call
 
     def _parts(self) -> tuple[Any, ...]:
-        return self._offsets, self._order, self._keys, self._stop
+        return self._offsets, self._order, self._index, self._stop
 
     @property
     def size(self) -> int:
@@ -53,6 +55,10 @@ class Groups:
     def keys(self) -> tuple[Array, ...]:
         """For each key, its value in each group."""
         return (library(self._offsets).arange(self._offsets, self.size),)
+
+    @property
+    def _keys(self) -> Array:
+        return self._index
 
     @property
     def offsets(self) -> Array:
@@ -77,11 +83,11 @@ class Groups:
         return f"Groups(size={self.size}, entries={entry_count(self)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        offsets, order, keys, stop = self._parts()
+        offsets, order, index, stop = self._parts()
         if order is not None:  # its tail is whatever the memory held
             lib = library(order)
             order = lib.xp.where(lib.arange(order, len(order)) < offsets[-1], order, 0)
-        return Groups, (offsets, order, keys, stop)
+        return Groups, (offsets, order, index, stop)
 
 
 def checked_offsets(offsets: Any, invalid: str) -> tuple[Array, int | None]:
@@ -104,25 +110,25 @@ def checked_offsets(offsets: Any, invalid: str) -> tuple[Array, int | None]:
     return owned, int(owned[-1])
 
 
-def _checked_sort(offsets: Array, order: Any, keys: Any) -> tuple[Array, Array]:
-    """Copies of `order` and `keys`, provided that the one is the stable sort of the other."""
-    if order is None or keys is None:
-        raise TypeError("a Groups needs both an order and keys, or neither; make one with group or segments")
+def _checked_sort(offsets: Array, order: Any, index: Any) -> tuple[Array, Array]:
+    """Copies of `order` and `index`, provided that the one is the stable sort of the other."""
+    if order is None or index is None:
+        raise TypeError("a Groups needs an order and an index, or neither; make one with group or segments")
     lib, kept = library(offsets), int(offsets[-1])
     order = lib.cast(_integers(lib, order, "order", offsets), INT64)
-    keys = lib.cast(_integers(lib, keys, "keys", offsets), INT64)
-    entries, places = len(keys), order[:kept]
+    index = lib.cast(_integers(lib, index, "index", offsets), INT64)
+    entries, places = len(index), order[:kept]
     agree = (
         offsets[0] == 0
-        and len(order) == entries == kept + (keys == -1).sum()
+        and len(order) == entries == kept + (index == -1).sum()
         and ((places >= 0) & (places < entries)).all()
-        and (keys[places] == (ascending := _sorted_keys(offsets))).all()
+        and (index[places] == (ascending := _sorted_keys(offsets))).all()
         and ((places[1:] > places[:-1]) | (ascending[1:] > ascending[:-1])).all()
     )
     if not agree:
-        raise ValueError("the offsets, order and keys of a Groups do not agree; make one with group")
+        raise ValueError("the offsets, order and index of a Groups do not agree; make one with group")
     dtype = position_type(entries, len(offsets) - 1)
-    return lib.copy(lib.cast(order, dtype)), lib.copy(lib.cast(keys, dtype))
+    return lib.copy(lib.cast(order, dtype)), lib.copy(lib.cast(index, dtype))
 
 
 def _integers(lib: Library, value: Any, name: str, like: Array) -> Array:
@@ -140,15 +146,15 @@ def _sorted_keys(offsets: Array) -> Array:
 
 def entry_count(groups: Groups) -> int:
     """The length of the index that `groups` stands for. Segments also stand for any longer one."""
-    if groups._keys is not None:
-        return groups._keys.shape[0]
+    if groups._index is not None:
+        return groups._index.shape[0]
     return int(groups._offsets[-1]) if groups._stop is None else groups._stop
 
 
 def entry_keys(groups: Groups, entries: int) -> Array:
     """The index that `groups` stands for, with -1 for an entry in no group."""
-    if groups._keys is not None:
-        return groups._keys
+    if groups._index is not None:
+        return groups._index
     lib = library(groups._offsets)
     if lib.is_traced([groups._offsets]):
         return _keys_of_segments(groups._offsets, entries)
@@ -176,6 +182,6 @@ def adopt_groups(groups: Groups, lib: Library, name: str, like: Array) -> Groups
     offsets = lib.adopt(groups._offsets, name, like)
     if offsets is groups._offsets:
         return groups
-    if groups._keys is None:
+    if groups._index is None:
         return Groups.trusted(offsets, stop=groups._stop)
-    return Groups.trusted(offsets, lib.adopt(groups._order, name, like), lib.adopt(groups._keys, name, like))
+    return Groups.trusted(offsets, lib.adopt(groups._order, name, like), lib.adopt(groups._index, name, like))

@@ -11,12 +11,12 @@ from keyfold.groups import Groups
 class KeyedGroups(Groups):
     """It holds the number of each entry's group, which is all that most calls need, and sorts on demand."""
 
-    _fields = ("_keys", "_size")  # type: ignore[assignment]
-    __slots__ = ("_labels", "_size")
+    _fields = ("_index", "_size")  # type: ignore[assignment]
+    __slots__ = ("_group_keys", "_size")
 
-    def __init__(self, numbers: Array, size: int, labels: tuple[Array, ...]) -> None:
+    def __init__(self, numbers: Array, size: int, keys: tuple[Array, ...]) -> None:
         """Kernels check the numbers as they read them, so nothing needs checking here."""
-        self._keys, self._size, self._labels, self._stop, self._derived = numbers, size, labels, None, {}
+        self._index, self._size, self._group_keys, self._stop, self._derived = numbers, size, keys, None, {}
 
     @staticmethod
     def trusted(numbers: Array, size: int) -> "KeyedGroups":  # type: ignore[override]
@@ -28,7 +28,7 @@ class KeyedGroups(Groups):
 
     @property
     def keys(self) -> tuple[Array, ...]:
-        return tuple(each.clone() if is_tensor(each) else _read_only(each) for each in self._labels)
+        return tuple(each.clone() if is_tensor(each) else _read_only(each) for each in self._group_keys)
 
     @property
     def _offsets(self) -> Array:
@@ -39,7 +39,7 @@ class KeyedGroups(Groups):
         return sorted_groups(self)._order
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return KeyedGroups, (self._keys, self._size, self._labels)
+        return KeyedGroups, (self._index, self._size, self._group_keys)
 
 
 def _read_only(array: Array) -> Array:
@@ -48,7 +48,7 @@ def _read_only(array: Array) -> Array:
 
 
 def sorted_groups(groups: KeyedGroups) -> Groups:
-    lib, numbers = library(groups._keys), groups._keys
+    lib, numbers = library(groups._index), groups._index
     if lib.is_traced([numbers]):  # a tracer's arrays must not be kept
         return solve(lib, Group(own_index(numbers, groups.size)), numbers)
     if "sorted" not in groups._derived:
