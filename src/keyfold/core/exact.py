@@ -13,7 +13,7 @@ import numpy as np
 
 from keyfold.arrays import Array, library, moved
 from keyfold.core import states
-from keyfold.core.dtypes import BOOL, INT64
+from keyfold.core.dtypes import BFLOAT16, BOOL, INT16, INT64
 from keyfold.core.errors import diagnose
 from keyfold.core.problem import (
     Dots,
@@ -117,16 +117,19 @@ def in_place(solve: Solver, problem: Scatter) -> None:
     """Nothing is written until all is known, since the old values may be needed twice."""
     target: Array = problem.target
     dim, index = problem.dim, problem.index
-    xp, entries = library(target).xp, index.entries(dim)
+    lib, entries = library(target), index.entries(dim)
     if 0 in problem.src.shape or index.size <= entries * (_COPY_RATIO if index.is_elementwise else 1):
-        target[...] = solve(replace(problem, in_place=False))
+        made = solve(replace(problem, in_place=False))
+        if lib.dtype_of(made) is BFLOAT16:  # which NumPy would copy number by number
+            target, made = lib.reinterpret(target, INT16), lib.reinterpret(made, INT16)
+        target[...] = made
         return
     try:
         outputs, keys = distinct(_flat_keys(solve, index, dim))
         own = replace(own_index(keys, len(outputs), exact=True), ascends=index.ascends)
         if index.is_elementwise:
             view, src = _along(target, dim), _along(problem.src, dim).reshape(-1)
-            where = xp.unravel_index(outputs, view.shape)
+            where = lib.xp.unravel_index(outputs, view.shape)
             view[where] = solve(
                 replace(problem, target=view[where], dim=0, index=own, src=src, in_place=False)
             )

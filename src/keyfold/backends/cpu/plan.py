@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from keyfold.backends import Inapplicable
 from keyfold.backends.cpu import tuning
-from keyfold.backends.cpu.codegen.machine import LAST_CACHE_BYTES, REGISTER_BYTES
+from keyfold.backends.cpu.codegen.machine import IS_X86, LAST_CACHE_BYTES, REGISTER_BYTES
 from keyfold.backends.cpu.kernels.jobs import BLOCK
 from keyfold.backends.cpu.kernels.reducers import reducer_for
 from keyfold.backends.cpu.runtime.threads import thread_count
 from keyfold.core import settings
-from keyfold.core.dtypes import FLOAT32, INT64, UINT32
+from keyfold.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT64, UINT32, DType
 from keyfold.core.reductions import REDUCTIONS, accumulator_type, is_associative, needs_hits
 from keyfold.core.spec import Operand, Spec
 from keyfold.prepared.symbols import ceil_div, greatest, least, power_below, power_of_two
@@ -313,14 +313,23 @@ def _table_slices(spec: Spec, tile: int, independent: int, threads: int | None) 
     return power_below(least(worthwhile, cheap, wanted // independent))
 
 
+def flagged_type(spec: Spec) -> DType | None:
+    """One with so many digits to spare that a plain sum of a few terms is seldom rounded, as a flag tells."""
+    if not (spec.exact and IS_X86 and spec.src and spec.term is FLOAT32 and spec.weights is None):
+        return None
+    return FLOAT32 if spec.src.dtype is BFLOAT16 else FLOAT64
+
+
 def short_state_bytes(spec: Spec) -> int:
-    return (spec.term if sums_in_single(spec) else accumulator_type(spec.reduce, spec.term)).itemsize
+    wide = accumulator_type(spec.reduce, spec.term)
+    return (spec.term if sums_in_single(spec) else flagged_type(spec) or wide).itemsize
 
 
 def _plan_runs(spec: Spec, threads: int, reason: str) -> Plan:
     assert spec.src
     planes = reducer_for(spec.reduce, spec.term, spec.return_arg).planes
-    is_plain = not (spec.omit_nan or spec.exact) and len(planes) == 1 + (spec.term.kind == "c")
+    carries_error = spec.exact and not flagged_type(spec)
+    is_plain = not (spec.omit_nan or carries_error) and len(planes) == 1 + (spec.term.kind == "c")
     lanes = _lanes_for(
         spec,
         spec.width,

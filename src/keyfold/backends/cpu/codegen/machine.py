@@ -12,6 +12,7 @@ LINE = 64  # bytes of a cache line
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine() in ("aarch64", "arm64")
 MASKS_EVERY_TYPE = "+avx512bw" in _FEATURES
+NATIVE_BYTES = 32 if "+avx" in _FEATURES else 16  # that one register surely holds
 # How much of a row's running result fits in registers, with as much again left for the terms.
 REGISTER_BYTES = 512 if "+avx512f" in _FEATURES else 256
 # Linux lists each cache of a core in kilobytes, as in "32768K". Elsewhere none is assumed.

@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from keyfold.backends.cpu.codegen.convert import convert
 from keyfold.backends.cpu.codegen.jit import primitive
-from keyfold.backends.cpu.codegen.machine import IS_X86, LINE
+from keyfold.backends.cpu.codegen.machine import LINE
 from keyfold.backends.cpu.codegen.memory import Span, byte_pointer, load, store
 from keyfold.backends.cpu.codegen.records import WORD, RecordType, words
 from keyfold.backends.cpu.codegen.vector import Vector, call_llvm
@@ -101,20 +101,6 @@ def call(builder: Any, given: Any, function: Any, *arguments: Any) -> Any:
 def sibling(builder: Any, given: Any, record: Any, count: Any) -> Any:
     """The record that lies `count` records after this one."""
     return builder.gep(record, [builder.mul(count, WORD(words(given[0].record)))])
-
-
-@primitive(types.int64)
-def swap_float_mode(builder: Any, given: Any, mode: Any) -> Any:
-    """Set the thread's rounding and flushing of subnormal numbers, and return what it was. Only on x86."""
-    if not IS_X86:
-        return mode
-    old, new = (
-        cgutils.alloca_once(builder, _INT),
-        cgutils.alloca_once_value(builder, builder.trunc(mode, _INT)),
-    )
-    for instruction, place in (("stmxcsr", old), ("ldmxcsr", new)):
-        call_llvm(builder, f"x86.sse.{instruction}", ir.VoidType(), builder.bitcast(place, cgutils.voidptr_t))
-    return builder.zext(builder.load(old), WORD)
 
 
 def atomic(operation: str, field: int) -> Callable[..., Any]:

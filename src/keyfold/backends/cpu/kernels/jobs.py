@@ -93,6 +93,9 @@ class Variant(NamedTuple):
     ddof: int = 0
     paired: bool = False  # the first two planes lie side by side, in one cache line
     single: bool = False  # a short state keeps the terms' single precision
+    flagged: DType | None = (
+        None  # in an exact sum: a short state is a plain sum of this type, unless it rounds
+    )
     src: Access | None = None  # without it every term is 1
     weights: Access | None = None
     out: Access | None = None
@@ -118,6 +121,10 @@ class Variant(NamedTuple):
         """For a kernel that reads no terms."""
         kept = "reduce", "term", "lanes", "counter", "with_position", "exact", "paired"
         return Variant(**{name: getattr(self, name) for name in kept})
+
+    @property
+    def is_flagged(self) -> bool:
+        return self.flagged is not None
 
     @property
     def has_spares(self) -> bool:

@@ -11,9 +11,9 @@ from keyfold.backends.cpu.codegen.memory import Number
 from keyfold.backends.cpu.codegen.vector import Vector
 from keyfold.backends.cpu.kernels.jobs import Variant
 from keyfold.backends.cpu.kernels.reducers import Reducer, State
-from keyfold.core.dtypes import FLOAT32, FLOAT64, UINT32, DType
+from keyfold.core.dtypes import FLOAT32, FLOAT64
 from keyfold.core.proofs import SAFE_COUNT, divided, outer_ends, rounded_ends, two_sum
-from keyfold.core.reductions import FLOAT32_TERMS, REDUCTIONS
+from keyfold.core.reductions import REDUCTIONS
 
 _ON_VECTORS = SimpleNamespace(
     where=Vector.choose,
@@ -90,28 +90,9 @@ class ProvenSum(Reducer):
         return low.equals(high).choose(low, math.nan)
 
 
-class RangedSum(Reducer):
-    """A short sum of narrow terms, with the bits of their greatest and least magnitude that is not 0.
-
-    If those are close enough, float64 has lost nothing. That takes far less work than finding each error.
-    """
-
-    rounds = True
-
-    def __init__(self, source: DType) -> None:
-        self.dtype, self.planes, self.identity = FLOAT64, [FLOAT64, UINT32, UINT32], [-0.0, 0, -1]
-        digits = source.digits if source.inexact else FLOAT32.digits
-        self._exact_range = FLOAT64.digits - FLOAT32_TERMS.bit_length() - digits << 23
-
-    def lift(self, term: Number, position: Vector) -> State:
-        magnitude = term[0].apply("fabs").view(UINT32)
-        return [convert(term[0], FLOAT64), magnitude, magnitude - 1]
-
-    def merge(self, a: State, b: State) -> State:
-        return [a[0] + b[0], a[1].apply("umax", b[1]), a[2].apply("umin", b[2])]
-
-    def widened(self, state: State) -> State:
-        """As a `ProvenSum`."""
-        total, greatest, least = state
-        scale = (greatest - least > self._exact_range).choose(greatest, 0).view(FLOAT32)
-        return [total + 0.0, convert(scale, FLOAT64) * (FLOAT32_TERMS**2 * 2.0**-53)]
+def sum_to_odd(a: Vector, b: Vector) -> Vector:
+    """With whether anything was lost in its last bit, so that rounding it to a narrower type is exact."""
+    total, error = two_sum(a, b)
+    bits = total.bits()
+    truncated = bits + ((bits ^ error.bits()) >> bits.dtype.digits)
+    return error.differs(0).choose(truncated | 1, bits).view(total.dtype)

@@ -44,10 +44,6 @@ class Reducer:
     def finish(self, state: State, count: Vector) -> Number:
         return state
 
-    def widened(self, state: State) -> State:
-        """A short state, in the planes of the long one but for their types."""
-        return state
-
 
 class Sum(Reducer):
     rounds = True

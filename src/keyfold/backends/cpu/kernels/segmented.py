@@ -4,11 +4,13 @@ A task takes what starts in its slice of the sorted positions. A short run, of a
 summed in registers. A long run is cut from its own start into pieces, and those into chunks of that
 length, so its bits depend neither on the slices nor on its neighbours. A piece's chunks are merged in a table
 of wide states, and a run's tables in order. Wide rows of float32 are summed in that precision, and a chunk
-that is then not finite is summed again in float64.
+that is then not finite is summed again in float64. So is an exact sum's chunk, with its error, if the
+processor says that a plain sum of it was rounded.
 """
 
 from typing import Any
 
+from keyfold.backends.cpu.codegen.flags import clear_flags
 from keyfold.backends.cpu.codegen.jit import inline, rolled, shared
 from keyfold.backends.cpu.codegen.primitives import (
     call,
@@ -26,9 +28,10 @@ from keyfold.backends.cpu.kernels.states import (
     add_term,
     finite_or,
     identity,
-    may_have_overflowed,
     merge_into,
+    needs_redo,
     short_identity,
+    widened,
     write,
 )
 from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
@@ -71,8 +74,8 @@ def reduce_short_runs(job: Job, task: int, worker: int) -> int:
                         (_edge(job, strip), _edge(job, strip + 1)) if variant.wide else (0, job.runs.strip)
                     )
                     prefetch_output(job, head, coming, left)
-                    state = _chunk(job, head, start, stop, left, right, short_identity(job))
-                    if rarely(may_have_overflowed(job, state)):
+                    state = _short_chunk(job, head, start, stop, left, right)
+                    if rarely(needs_redo(job, state)):
                         if _redo(job, head, start, stop, left, right, key, 0, 0):
                             continue
                         return 0
@@ -101,8 +104,8 @@ def reduce_long_runs(job: Job, task: int, worker: int) -> int:
                 for strip in range(cursor.column, cursor.column + cursor.columns):
                     left, right = _edge(job, strip), _edge(job, strip + 1)
                     last = min(first + FLOAT32_TERMS, stop)
-                    state = _chunk(job, head, first, last, left, right, short_identity(job))
-                    if rarely(may_have_overflowed(job, state)):
+                    state = _short_chunk(job, head, first, last, left, right)
+                    if rarely(needs_redo(job, state)):
                         _redo(job, head, first, last, left, right, key, table, opens)
                         continue
                     merge_into(job, table, head * job.tables.pitch + left, right - left, opens, state)
@@ -130,8 +133,13 @@ def redo_chunk(
     job: Job, batch: int, start: int, stop: int, left: int, right: int, key: int, table: int, opens: int
 ) -> int:
     """What the two kernels above do with a chunk. It goes to the `table`, if there is one."""
-    short = _chunk(job, batch, start, stop, left, right, short_identity(job))
-    state = finite_or(job, short, _chunk(job, batch, start, stop, left, right, identity(job)))
+    short = _short_chunk(job, batch, start, stop, left, right)
+    if job.variant.is_flagged and not needs_redo(job, short):
+        state = widened(job, short)
+    else:
+        state = _chunk(job, batch, start, stop, left, right, identity(job))
+    if job.variant.single:
+        state = finite_or(job, short, state)
     if table:
         merge_into(job, table, batch * job.tables.pitch + left, right - left, opens, state)
     else:
@@ -152,6 +160,13 @@ def _redo(
 @shared
 def _edge(job: Job, strip: int) -> int:
     return strip * job.runs.strip + min(strip, job.runs.wider_strips)
+
+
+@inline
+def _short_chunk(job: Job, batch: int, start: int, stop: int, left: int, right: int) -> Any:
+    if job.variant.is_flagged:
+        clear_flags()
+    return _chunk(job, batch, start, stop, left, right, short_identity(job))
 
 
 @inline

@@ -14,14 +14,15 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 from keyfold.backends.cpu.codegen.convert import convert
+from keyfold.backends.cpu.codegen.flags import has_rounded
 from keyfold.backends.cpu.codegen.jit import primitive
-from keyfold.backends.cpu.codegen.machine import LINE
+from keyfold.backends.cpu.codegen.machine import LINE, NATIVE_BYTES
 from keyfold.backends.cpu.codegen.memory import Access, Number, Span, converted, load, store
 from keyfold.backends.cpu.codegen.primitives import prefetch
 from keyfold.backends.cpu.codegen.records import WORD, read_field
 from keyfold.backends.cpu.codegen.vector import Vector, llvm_type
 from keyfold.backends.cpu.kernels.jobs import Job, Variant
-from keyfold.backends.cpu.kernels.proofs import ProvenSum, RangedSum
+from keyfold.backends.cpu.kernels.proofs import ProvenSum, sum_to_odd
 from keyfold.backends.cpu.kernels.reducers import Reducer, State, Sum, multiply, reducer_for
 from keyfold.core.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64, DType
 from keyfold.core.reductions import REDUCTIONS, accumulator_type, needs_hits
@@ -30,8 +31,11 @@ from keyfold.core.reductions import REDUCTIONS, accumulator_type, needs_hits
 def _reducer(variant: Variant, short: bool) -> Reducer:
     """A short state takes at most FLOAT32_TERMS terms, so that single precision may do for a sum."""
     if variant.exact:
-        is_plain = short and variant.term is FLOAT32 and not variant.weights
-        return RangedSum(variant.src.dtype) if is_plain and variant.src else ProvenSum(variant)
+        return (
+            reducer_for(variant.reduce, variant.flagged, False)
+            if short and variant.flagged
+            else ProvenSum(variant)
+        )
     dtype = variant.term if short and variant.single else accumulator_type(variant.reduce, variant.term)
     return reducer_for(variant.reduce, dtype, variant.with_position, variant.ddof)
 
@@ -100,8 +104,9 @@ class Emitter:
     def widened(self, state: State) -> tuple["Emitter", State]:
         """The same for long states, and this one's state as a long one."""
         long = Emitter(self.builder, self.variant, self.job, short=False)
-        planes = self.reducer.widened(state[: self.values]) + state[self.values :]
-        return long, [convert(*pair) for pair in zip(planes, long.planes, strict=True)]
+        if self.short and self.variant.flagged:
+            return long, long.reducer.lift(state[: self.values], state[0]) + state[self.values :]
+        return long, [convert(*pair) for pair in zip(state, long.planes, strict=True)]
 
     def merge(self, a: State, b: State) -> State:
         counts = [a[-1] + b[-1]] if self.variant.counter else []
@@ -153,8 +158,10 @@ class Emitter:
     def write(self, state: State, hits: Vector, out: Vector, base: Vector, active: Vector) -> None:
         variant, reducer = self.variant, self.reducer
         assert variant.out and variant.base
-        # In single precision, the total of a mean could overflow with the old value.
-        if self.short and (variant.exact or (variant.includes_self and REDUCTIONS[variant.reduce].divides)):
+        # With the old value a short total could overflow, or be rounded, before it is divided.
+        divides, is_flagged = REDUCTIONS[variant.reduce].divides, self.short and variant.is_flagged
+        rounds_once = is_flagged and variant.out.dtype.digits >= reducer.dtype.digits
+        if self.short and variant.includes_self and (divides or rounds_once):
             long, state = self.widened(state)
             return long.write(state, hits, out, base, active)
         count = convert(state[-1], INT64) if variant.counter else hits.repeated(variant.lanes)
@@ -167,7 +174,10 @@ class Emitter:
         old = converted(load(self.builder, variant.base, self.span("base", base, active)), variant.out.dtype)
         if variant.includes_self:
             own = reducer.lift(converted(old, variant.term), self.constant(-1, INT64))
-            state, count = reducer.merge(own, state), count + 1
+            state = [sum_to_odd(own[0], state[0])] if is_flagged else reducer.merge(own, state)
+            count = count + 1
+        elif is_flagged and divides:  # a quotient of float64 can safely be rounded again
+            state = converted(state, FLOAT64)
         elif REDUCTIONS[variant.reduce].is_linear and variant.term.inexact:
             state = [plane + 0.0 for plane in state]  # a sum starts from +0
         result = reducer.finish(state, count)
@@ -266,16 +276,26 @@ def merge(emit: Emitter, earlier: State, later: State) -> State:
 
 
 @state_primitive("truth")
-def may_have_overflowed(emit: Emitter, state: State) -> Vector:
-    if not emit.variant.single:
+def needs_redo(emit: Emitter, state: State) -> Vector:
+    """Whether a short state has overflowed single precision, or if it must be exact, has been rounded."""
+    variant = emit.variant
+    if not (variant.single or variant.flagged):
         return Vector.constant(emit.builder, False, BOOL, 1)
-    # The sum of the registers is finite only if each is, and takes less than testing them all.
-    lanes, piece = emit.variant.defined_lanes, emit.variant.cover.lanes if emit.variant.cover else 8
-    piece = min(piece, lanes)
+    lanes = variant.defined_lanes
+    piece = min(variant.cover.lanes if variant.cover else 8, lanes)
+    piece = min(piece, NATIVE_BYTES // variant.flagged.itemsize) if variant.flagged else piece
     parts = [plane.section(at, piece) for plane in state[: emit.values] for at in range(0, lanes, piece)]
+    if variant.flagged:
+        return has_rounded(emit.builder, parts)
+    # The sum of the registers is finite only if each is, and takes less than testing them all.
     while len(parts) > 1:
         parts = [*parts[2:], parts[0] + parts[1]]
     return (~parts[0].is_finite()).anywhere(piece)
+
+
+@state_primitive("long")
+def widened(emit: Emitter, short: State) -> State:
+    return Emitter(emit.builder, emit.variant, emit.job, short=True).widened(short)[1]
 
 
 @state_primitive("long")

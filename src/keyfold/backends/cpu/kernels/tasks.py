@@ -1,5 +1,6 @@
 """How threads share out the tasks of a job."""
 
+from keyfold.backends.cpu.codegen.flags import IEEE_MODE, OVERFLOW, swap_float_mode
 from keyfold.backends.cpu.codegen.jit import shared
 from keyfold.backends.cpu.codegen.primitives import (
     atomic,
@@ -7,12 +8,9 @@ from keyfold.backends.cpu.codegen.primitives import (
     record_at,
     stack_record,
     stack_words,
-    swap_float_mode,
 )
 from keyfold.backends.cpu.codegen.records import offset_of
 from keyfold.backends.cpu.kernels.jobs import BLOCK, Cursor, Job, Status
-
-_IEEE_MODE, _OVERFLOW = 0x1F80, 8  # in x86's MXCSR
 
 new_cursor = stack_record(Cursor)
 _status_at = record_at(Status)
@@ -40,14 +38,14 @@ def work(status: Status) -> int:
     """What each thread runs. A kernel is called with its job, its task and the number of its thread."""
     worker = _enlist(status, 1)
     # Some libraries make one thread flush subnormal numbers, and the bits would depend on who ran a task.
-    mode = swap_float_mode(_IEEE_MODE)
+    mode = swap_float_mode(IEEE_MODE)
     while not status.bad:
         first = _claim(status, status.grain)
         if first >= status.tasks:
             break
         for task in range(first, min(first + status.grain, status.tasks)):
             call(status.kernel, status, task, worker)
-    if swap_float_mode(mode) & _OVERFLOW:
+    if swap_float_mode(mode) & OVERFLOW:
         status.overflowed = 1
     return 0
 

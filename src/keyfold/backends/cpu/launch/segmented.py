@@ -10,9 +10,9 @@ from keyfold.backends.cpu.launch.index import reading
 from keyfold.backends.cpu.launch.job import Run, sliced, strided
 from keyfold.backends.cpu.launch.output import Addresses, Output, addresses_of, tables_of, terms_variant
 from keyfold.backends.cpu.launch.sort import Found
-from keyfold.backends.cpu.plan import Plan, short_state_bytes, threads_for
+from keyfold.backends.cpu.plan import Plan, flagged_type, short_state_bytes, threads_for
 from keyfold.backends.cpu.tuning import FAR_CACHE_BYTES, LOOKAHEAD_BYTES, UNASKED_BYTES
-from keyfold.core.dtypes import position_type
+from keyfold.core.dtypes import FLOAT64, position_type
 from keyfold.core.reductions import FLOAT32_TERMS
 from keyfold.core.spec import Buffers, Spec
 from keyfold.prepared.symbols import ceil_div, greatest, least, power_below, power_of_two
@@ -24,7 +24,7 @@ def reduce(call: Run, plan: Plan, buffers: Buffers, found: Found) -> None:
 
 def reduce_at(call: Run, plan: Plan, at: Addresses, found: Found) -> None:
     # The kernel that redoes overflows is compiled only for data that need it, unless there is no way back.
-    if plan.spec.in_place or not _attempt(call, plan, at, found, redoes=False):
+    if plan.spec.in_place or flagged_type(plan.spec) or not _attempt(call, plan, at, found, redoes=False):
         _attempt(call, plan, at, found, redoes=True)
 
 
@@ -41,6 +41,7 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
         order=Access(found.order) if found.order else None,
         cover=cover,
         single=plan.order.single,
+        flagged=flagged_type(spec),
         # The processor's own prefetcher keeps up with short rows in order, at no cost for each.
         looks_ahead=bool(found.order or spec.gather) or abs(spec.src.entry) > 32,
         gather_is_sorted=bool(found.sorted_rows),
@@ -68,8 +69,8 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
             wide=strips > 1 or spec.batch > 1, knows_hits=True, lists_keys=bool(found.runs.outputs)
         )
     )
-    if terms.single and redoes:
-        job.stage = compiled(kernels.redo_chunk, short)
+    if (terms.single or terms.flagged) and redoes:
+        job.stage = compiled(kernels.redo_chunk, short._replace(flagged=terms.flagged and FLOAT64))
 
     def needs_redo(done: int) -> bool:
         return terms.single and not redoes and bool(call.status(done, "needs_redo"))
