@@ -21,6 +21,7 @@ class Backend(Protocol):
     NAME: str
     HAS_STATISTICS: bool  # variances, quantiles of runs, numbering, and the kinds "summary" and "cumsum"
     KEEPS_EXPONENTS: bool  # a floating product with `return_arg` gives a mantissa and a power of two
+    REHEARSES: bool  # an exact sum in place gives True, and writes nothing, unless every output is proved
 
     def has_shortcuts(self, device: Any) -> bool:
         """Whether it has there the kind "spread", the reduction "tally", and `Spec.exact`."""

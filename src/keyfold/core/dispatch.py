@@ -165,18 +165,8 @@ def _scatter(lib: Library, backend: Backend, problem: Scatter) -> Any:
     is_exact = REDUCTIONS[problem.reduce].is_linear and _wants_exact(problem.index, result)
     if problem.in_place and overlaps_itself(lib.layout(target)):
         raise ValueError("the target overlaps itself, as an expanded array does; copy it first")
-    if problem.in_place and is_exact and not settings.current.get().explains:
-        lib.step(exact.in_place, _unforced, problem, writes=True)
-        return target
     if problem.in_place:
-        lowered = lowering.scatter(lib, _apart_from_target(lib, backend, problem), target, None)
-        try:
-            _run(backend, lowered)
-        except KeyboardInterrupt:  # which waits for a kernel to end
-            lib.mark_written(target)
-            raise
-        lib.mark_written(target)
-        return target
+        return _update(lib, backend, problem, is_exact and not settings.current.get().explains)
     if type(target) is Fresh:
         terms = problem.index.entries(problem.dim) * math.prod(replace_axis(target.shape, problem.dim, 1))
         out, zeroed = lowering.new_output(lib, problem.src, target, terms)
@@ -190,6 +180,24 @@ def _scatter(lib: Library, backend: Backend, problem: Scatter) -> Any:
     if _run(backend, lowering.scatter(lib, problem, out, arg, zeroed)):
         return lib.step(exact.mended, _unforced, problem, out, True)
     return out if arg is None else (out, arg)
+
+
+def _update(lib: Library, backend: Backend, problem: Scatter, is_exact: bool) -> Array:
+    target, unsure = problem.target, None
+    if is_exact and backend.REHEARSES and exact.hits_few(problem):
+        unsure = _unsure_flag(lib, backend, target, lib.dtype_of(target))
+    if not is_exact or unsure is not None:
+        lowered = lowering.scatter(lib, _apart_from_target(lib, backend, problem), target, unsure)
+        try:
+            is_unsure = _run(backend, lowered) and is_exact
+        except KeyboardInterrupt:  # which waits for a kernel to end
+            lib.mark_written(target)
+            raise
+        if not is_unsure:
+            lib.mark_written(target)
+            return target
+    lib.step(exact.in_place, _unforced, problem, writes=True)
+    return target
 
 
 def _apart_from_target(lib: Library, backend: Backend, problem: Scatter) -> Scatter:

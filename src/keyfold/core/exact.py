@@ -113,12 +113,19 @@ def _fibers(view: Array, columns: slice) -> tuple[Array, ...]:
     return tuple(lib.xp.unravel_index(numbers, view.shape[1:])) if view.ndim > 1 else ()
 
 
+def hits_few(problem: Scatter) -> bool:
+    """Whether the terms miss so many outputs that these are not worth copying."""
+    index = problem.index
+    most = index.entries(problem.dim) * (_COPY_RATIO if index.is_elementwise else 1)
+    return index.size > most and 0 not in problem.src.shape
+
+
 def in_place(solve: Solver, problem: Scatter) -> None:
     """Nothing is written until all is known, since the old values may be needed twice."""
     target: Array = problem.target
     dim, index = problem.dim, problem.index
-    lib, entries = library(target), index.entries(dim)
-    if 0 in problem.src.shape or index.size <= entries * (_COPY_RATIO if index.is_elementwise else 1):
+    lib = library(target)
+    if not hits_few(problem):
         made = solve(replace(problem, in_place=False))
         if lib.dtype_of(made) is BFLOAT16:  # which NumPy would copy number by number
             target, made = lib.reinterpret(target, INT16), lib.reinterpret(made, INT16)

@@ -16,7 +16,7 @@ from keyfold.core.spec import Buffers, Spec
 __all__ = ["NAME", "guess_length", "has_shortcuts", "plan", "run"]
 
 NAME = "cpu"
-HAS_STATISTICS = KEEPS_EXPONENTS = True
+HAS_STATISTICS = KEEPS_EXPONENTS = REHEARSES = True
 
 
 def has_shortcuts(device: Any) -> bool:
@@ -31,6 +31,8 @@ def plan(spec: Spec) -> Plan:
 
 def run(plan: Plan, buffers: Sequence[Buffers]) -> Any:
     spec, result, overflowed = plan.spec, None, False
+    if spec.exact and spec.in_place and _is_unsure(plan, buffers):
+        return True
     call = Run(spec.device, spec.in_place, is_whole=len(buffers) == 1)
     is_sum = spec.kind in ("scatter", "histogram") and REDUCTIONS[spec.reduce].is_linear
     may_overflow = is_sum and spec.term.real is FLOAT64 and not spec.exact  # nothing wider holds them
@@ -42,6 +44,15 @@ def run(plan: Plan, buffers: Sequence[Buffers]) -> Any:
             call.launched.clear()
     call.write_all()
     return (None if spec.measures else True) if overflowed else result
+
+
+def _is_unsure(plan: Plan, buffers: Sequence[Buffers]) -> bool:
+    """Sum without writing, since an output that is not proved needs its old value again."""
+    call = Run(plan.spec.device, rehearses=True)
+    for each in buffers:
+        _scatter(call, plan, each)
+        call.owners.clear()
+    return any(call.word(each.lib.address(each.arg)) for each in buffers[:1])
 
 
 def _scatter(call: Run, plan: Plan, buffers: Buffers) -> None:

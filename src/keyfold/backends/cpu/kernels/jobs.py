@@ -101,6 +101,7 @@ class Variant(NamedTuple):
     out: Access | None = None
     base: Access | None = None
     includes_self: bool = False
+    rehearses: bool = False  # nothing is written but that an output is not proved
     knows_hits: bool = False  # the kernel tells `write` how many terms there were
     order: Access | None = None  # the entry at each sorted position
     gather: Access | None = None

@@ -185,6 +185,8 @@ class Emitter:
             unsure = (reducer.is_unsure(state, result[0]) & ~untouched).anywhere(variant.defined_lanes)
             with self.builder.if_then(unsure.value, likely=False):
                 store(self.builder, Access(INT64), Span(self.field("arg").value, WORD(0)), [hits.alike(1)])
+        if variant.rehearses:
+            return None
         if variant.single:  # so that redoing a vector changes only the lanes that overflowed
             result = converted(result, variant.term)
         elif variant.out.dtype.real is FLOAT32:

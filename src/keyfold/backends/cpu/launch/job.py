@@ -22,8 +22,10 @@ Words = list[int]
 class Run:
     """The memory of one call, and in place the jobs that will write once all else is done."""
 
-    def __init__(self, device: Any, in_place: bool = False, is_whole: bool = True) -> None:
-        self.is_whole, self.threads = is_whole, thread_count(device)
+    def __init__(
+        self, device: Any, in_place: bool = False, is_whole: bool = True, rehearses: bool = False
+    ) -> None:
+        self.is_whole, self.rehearses, self.threads = is_whole, rehearses, thread_count(device)
         self.owners: list[Any] = []
         self._device, self._in_place, self._effects = device, in_place, effects.get()
         self._writes: list[Words] = []

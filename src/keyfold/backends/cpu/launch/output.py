@@ -63,7 +63,7 @@ class Output:
     """
 
     def __init__(self, call: Run, spec: Spec, at: Addresses, visits_all: bool) -> None:
-        self._spec, self._at = spec, at
+        self._spec, self._at, self._rehearses = spec, at, call.rehearses
         self.out, self.base = spec.out, spec.base or Operand(spec.out.dtype)
         if not (visits_all or spec.in_place):
             if not spec.zeroed:
@@ -77,7 +77,11 @@ class Output:
     def writing(self, variant: Variant) -> Variant:
         out = access(self.out, written=True)
         return variant._replace(
-            out=out, base=access(self.base), includes_self=self._spec.include_self, ddof=self._spec.ddof
+            out=out,
+            base=access(self.base),
+            includes_self=self._spec.include_self,
+            ddof=self._spec.ddof,
+            rehearses=self._rehearses,
         )
 
     def finisher(self, terms: Variant, columns: int | None, hashes: bool = False) -> int:
