@@ -127,6 +127,35 @@ def test_an_old_value_is_a_term(backend, rng, name, size):
         assert_same(found, rationals.aggregate(src, index, reduce, size, old=old))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_wide_rows_in_place_whether_or_not_a_plain_sum_rounds(rng, dtype, reduce):
+    for kind in rationals.KINDS:
+        old, src = hard(rng, (400, 18), dtype, kind), hard(rng, (300, 18), dtype, kind)
+        index = np.append(np.zeros(200, int), rng.integers(1, 40, 100))
+        found = _at(old.copy(), index, src, reduce=reduce, exact=True)
+        assert_same(found, rationals.aggregate(src, index, reduce, 400, old=old))
+
+
+@pytest.mark.parametrize(("dtype", "digits"), [("bfloat16", 8), ("float32", 24)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_old_value_far_below_a_tie_decides_it(dtype, digits, sign):
+    src = np.tile(array([[1], [2.0**-digits]], dtype), 18)
+    found = _at(np.tile(array([[sign * 2.0**-100]], dtype), (3, 18)), np.zeros(2, int), src, exact=True)
+    assert (found[0].astype(float) == 1 + (sign > 0) * 2.0 ** (1 - digits)).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("size", [5, 300])
+def test_single_numbers_that_meet_in_a_slot(rng, dtype, size):
+    index = np.concatenate([rng.integers(0, size, 1024), np.where(rng.random(1024) < 0.9, 3, 4)])
+    for kind in rationals.KINDS:
+        src = hard(rng, len(index), dtype, kind)
+        assert_same(
+            kf.aggregate(src, index, size=size, exact=True), rationals.aggregate(src, index, "sum", size)
+        )
+
+
 HARD = [1e30, 1, -1e30]
 
 

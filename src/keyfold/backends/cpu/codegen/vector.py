@@ -159,6 +159,19 @@ class Vector:
             ]
         return first.holding(values[0])
 
+    @staticmethod
+    def of(scalars: Sequence["Vector"]) -> "Vector":
+        """One in each lane; or the only one, which may be a vector."""
+        whole = scalars[0].repeated(len(scalars))
+        for lane, each in enumerate(scalars[1:], 1):
+            whole = whole.holding(whole.builder.insert_element(whole.value, each.value, ir.IntType(32)(lane)))
+        return whole
+
+    def parts(self, count: int) -> list["Vector"]:
+        """The inverse of `of`."""
+        picks = (self.builder.extract_element(self.value, ir.IntType(32)(lane)) for lane in range(count))
+        return [self] if count == 1 else list(map(self.holding, picks))
+
     def section(self, start: int, lanes: int) -> "Vector":
         if lanes == self.lanes:
             return self

@@ -138,6 +138,10 @@ class Variant(NamedTuple):
         return self.has_spares and self.term.inexact
 
     @property
+    def adds_in_fours(self) -> bool:
+        return self.exact and not self.direct
+
+    @property
     def index_bytes(self) -> int:
         return self._vector_bytes(self.keys)
 

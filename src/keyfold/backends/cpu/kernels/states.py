@@ -329,20 +329,41 @@ def add_to_slot(
     column: Vector,
     active: Vector,
 ) -> None:
-    builder, places = emit.builder, emit.slots(table, slot)
-    held, term = [load(builder, *place)[0] for place in places], emit.term(batch, entry, row, column, active)
-    merged = emit.joined(held, term)
+    _add(emit, [emit.slots(table, slot)], emit.term(batch, entry, row, column, active))
+
+
+@state_primitive()
+def add_to_slots(
+    emit: Emitter, table: Vector, batch: Vector, entry: Vector, column: Vector, *slots: Vector
+) -> None:
+    """Add the single numbers from `column` on to as many different slots, as one vector."""
+    together = Emitter(emit.builder, emit.variant._replace(lanes=len(slots)), emit.job, short=False)
+    term = together.term(batch, entry, entry, column, column.alike(len(slots)))
+    _add(together, [emit.slots(table, slot) for slot in slots], term)
+
+
+def _add(emit: Emitter, slots: list[list[tuple[Access, Span]]], term: State) -> None:
+    def held(plane: int) -> Vector:
+        return Vector.of([load(emit.builder, *slot[plane])[0] for slot in slots])
+
+    def keep(plane: int, value: Vector) -> None:
+        for slot, part in zip(slots, value.parts(len(slots)), strict=True):
+            store(emit.builder, *slot[plane], [part])
+
+    planes = list(range(len(emit.planes)))
+    earlier = list(map(held, planes))
+    merged = emit.joined(earlier, term)
     if isinstance(emit.reducer, ProvenSum):  # each plane that is left alone saves a miss
         busy = emit.reducer.busy
         idle = slice(busy, emit.values)
-        merged[:busy], is_exact = emit.reducer.add(held[:busy], term[0])
-        with builder.if_then((~is_exact).anywhere(is_exact.lanes).value, likely=False):
-            held[idle] = [load(builder, *place)[0] for place in places[idle]]
-            for place, plane in zip(places[idle], emit.merge(held, term)[idle], strict=True):
-                store(builder, *place, [plane])
-        del places[idle], merged[idle]
-    for place, plane in zip(places, merged, strict=True):
-        store(builder, *place, [plane])
+        merged[:busy], is_exact = emit.reducer.add(earlier[:busy], term[0])
+        with emit.builder.if_then((~is_exact).anywhere(is_exact.lanes).value, likely=False):
+            earlier[idle] = map(held, planes[idle])
+            for plane in planes[idle]:
+                keep(plane, emit.merge(earlier, term)[plane])
+        del planes[idle]
+    for plane in planes:
+        keep(plane, merged[plane])
 
 
 @state_primitive()

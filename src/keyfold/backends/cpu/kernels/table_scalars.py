@@ -12,6 +12,7 @@ from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Cursor, Jo
 from keyfold.backends.cpu.kernels.states import (
     add_term,
     add_to_slot,
+    add_to_slots,
     load_state,
     prefetch_slot,
     short_identity,
@@ -157,11 +158,17 @@ def _add_groups(job: Job, cursor: Cursor, line: int, group: int, right: int, mod
         # The processor overlaps so short a loop's misses by itself, unless they are few and go to memory.
         if job.split.looks_ahead and (variant.direct or variant.exact or mode == HOT):
             _prefetch_slots(job, cursor, line, group, right if variant.elementwise else job.entries)
-        for turn in range(SPARE_ROWS):
-            key = _read(job, line, group + turn)
-            if rarely(not within(key, limit)):
-                return group + turn
-            _add(job, place, key, group + turn, turn, mode)
+        if variant.adds_in_fours:
+            if rarely(not _add_four(job, place, line, group, limit, 0, mode)):
+                return group
+            if rarely(not _add_four(job, place, line, group + 4, limit, 4, mode)):
+                return group + 4
+        else:
+            for turn in range(SPARE_ROWS):
+                key = _read(job, line, group + turn)
+                if rarely(not within(key, limit)):
+                    return group + turn
+                _add(job, place, key, group + turn, turn, mode)
         group += SPARE_ROWS
     return group
 
@@ -185,17 +192,41 @@ def _prefetch_slots(job: Job, cursor: Cursor, line: int, group: int, stop: int) 
 
 
 @inline
+def _add_four(
+    job: Job, place: tuple[int, ...], line: int, column: int, limit: int, turn: int, mode: int
+) -> bool:
+    """Unless one needs the index's rules. An exact addition takes so long that it pays to fill a vector."""
+    table, batch, entry, _, _, _ = place
+    a, b = _read(job, line, column), _read(job, line, column + 1)
+    c, d = _read(job, line, column + 2), _read(job, line, column + 3)
+    if rarely(not (within(a, limit) and within(b, limit) and within(c, limit) and within(d, limit))):
+        return False
+    a, b = _slot(job, place, a, column, turn, mode), _slot(job, place, b, column + 1, turn + 1, mode)
+    c, d = _slot(job, place, c, column + 2, turn + 2, mode), _slot(job, place, d, column + 3, turn + 3, mode)
+    if mode != REPLICATED and rarely((a == b) | (a == c) | (a == d) | (b == c) | (b == d) | (c == d)):
+        for step in range(4):
+            _add(job, place, _read(job, line, column + step), column + step, turn + step, mode)
+    else:
+        add_to_slots(job, table, batch, entry, column, a, b, c, d)
+    return True
+
+
+@inline
 def _add(job: Job, place: tuple[int, ...], key: int, column: int, turn: int, mode: int) -> None:
     variant = job.variant
-    table, batch, entry, left, hot, spares = place
+    table, batch, entry, _, _, _ = place
     if variant.direct:
         state = add_term(job, batch, entry, entry, column, 1, short_identity(job))
         write(job, batch, key, column if variant.elementwise else 0, 1, 1, state)
     else:
-        if variant.elementwise:
-            slot = key * job.tables.pitch + column - left
-        elif mode == REPLICATED:
-            slot = key * SPARE_ROWS + turn
-        else:
-            slot = pick(key == hot, spares + turn, key) if mode == HOT else key
-        add_to_slot(job, table, slot, batch, entry, entry, column, 1)
+        add_to_slot(job, table, _slot(job, place, key, column, turn, mode), batch, entry, entry, column, 1)
+
+
+@inline
+def _slot(job: Job, place: tuple[int, ...], key: int, column: int, turn: int, mode: int) -> int:
+    _, _, _, left, hot, spares = place
+    if job.variant.elementwise:
+        return key * job.tables.pitch + column - left
+    if mode == REPLICATED:
+        return key * SPARE_ROWS + turn
+    return pick(key == hot, spares + turn, key) if mode == HOT else key
