@@ -25,7 +25,7 @@ def pick_library(*values: Any) -> tuple[Library, Array]:
     """The library of the first array among `values`, and that array, which gives the device."""
     for value in values:
         array = (
-            value._keys if type(value) is KeyedGroups else value._offsets if type(value) is Groups else value
+            value._index if type(value) is KeyedGroups else value._offsets if type(value) is Groups else value
         )
         lib = library(array)
         if lib is not ndarrays or isinstance(array, np.ndarray):
@@ -187,7 +187,7 @@ def read_index(
     if ignore is not None:
         ignore = read_int(ignore, "ignore_index")
     if type(value) is KeyedGroups:
-        numbers, size = lib.adopt(value._keys, name, like), _size_for(value, name, size)
+        numbers, size = lib.adopt(value._index, name, like), _size_for(value, name, size)
         ignore = ignore if ignore is not None and 0 <= ignore < value.size else None
         return Index(numbers, size, name, numbers.shape, "skip", ignore)
     if isinstance(value, Groups):
@@ -227,7 +227,7 @@ def _read_groups(
     groups: Groups, name: str, size: int | None, ignore: int | None, entries: int | None
 ) -> Index:
     size = _size_for(groups, name, size)
-    if entries is None or groups._keys is not None:
+    if entries is None or groups._index is not None:
         entries = entry_count(groups)
     elif groups._stop is None:
         library(groups._offsets).assert_async(groups._offsets[-1] <= entries, "offsets pass the last entry")
