@@ -112,3 +112,14 @@ def call(name):
 
 def _is_set(parameter):
     return parameter.default is parameter.empty or parameter.name in ("heads", "num_heads")
+
+
+class Model(torch.nn.Module):
+    """TorchScript needs the types of a layer's arguments."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: torch.Tensor, edges: torch.Tensor):
+        return self.layer(x, edges)

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import torch
 import torch_geometric
-from pyg_layers import EDGES, FUSED, LAYERS, NODES, WIDTH, call
+from pyg_layers import EDGES, FUSED, LAYERS, NODES, WIDTH, Model, call
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex, nn
 from torch_geometric.utils import softmax
 
 import keyfold as kf
-from keyfold.torch import groupings
+from keyfold.torch import groupings, recall
 
 FUSION = "PyG's messages, fused"
 
@@ -281,6 +281,20 @@ def test_a_softmax_may_be_written_to(count):
     assert not fuses(lambda: softmax(weights, edges[1], num_nodes=NODES).mul_(2), [weights])
 
 
+@pytest.mark.parametrize("how", ["sum", "mean", "max"])
+def test_built_messages_are_summed_in_one_call(how):
+    x, _, edges = graph(edges=NODES)
+    reduction = nn.resolver.aggregation_resolver(how)
+    assert not fuses(lambda: reduction(x.T, edges[1], dim_size=NODES, dim=-1), [x])
+    with kf.accelerate() as report:
+        reduction(x, edges[1], dim_size=NODES)
+        assert ("PyG's aggregation" in report.taken) is (how != "max")
+        with pytest.raises(ValueError, match="invalid 'dim_size'"):
+            reduction(x, edges[1], dim_size=1)
+        reduction.register_forward_hook(lambda module, inputs, out: out[:1])
+        assert len(reduction(x, edges[1], dim_size=NODES)) == 1
+
+
 def test_autocast_gives_pytorchs_types():
     x, weights, edges = graph(torch.float32)
     for layer, more in ((nn.GCNConv(WIDTH, 3), [weights.abs()]), (nn.GATConv(WIDTH, 3), [])):
@@ -309,15 +323,15 @@ def test_a_write_through_numpy_is_seen():
 
 
 def test_groupings_are_reused_and_bounded(monkeypatch):
-    monkeypatch.setattr(groupings, "MOST_ENTRIES", 5 * EDGES)
+    monkeypatch.setattr(recall, "MOST_ENTRIES", 5 * EDGES)
     with kf.accelerate():
         with torch.inference_mode():
             indices = [torch.randint(NODES, (EDGES,)) for _ in range(9)]
             made = [groupings.grouped(index, NODES) for index in indices]
         assert groupings.grouped(indices[-1].clone(), NODES) is made[-1]
         assert groupings.grouped(indices[0], NODES) is not made[0]
-        assert len(groupings._kept) == groupings.LEAST_KEPT
-    assert not groupings._kept
+        assert len(groupings.cache.kept) == groupings.cache.least
+    assert not groupings.cache.kept
 
 
 @pytest.mark.parametrize("row", [0, 1])
@@ -330,15 +344,6 @@ def test_errors_are_pygs(row, value):
     with kf.accelerate(), pytest.raises(plain.type) as routed:
         nn.SimpleConv()(x, edges)
     assert str(routed.value) == str(plain.value)
-
-
-class Model(torch.nn.Module):
-    def __init__(self, layer):
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, x: torch.Tensor, edges: torch.Tensor):
-        return self.layer(x, edges)
 
 
 def explained(layer, x, edges):

@@ -41,4 +41,5 @@ def softmax(
     if wide is not src:
         return lib.cast(result, dtype)
     # Autograd keeps the result, and callers write to theirs.
-    return lib.copy(result) if lib.is_traced([src]) and src.requires_grad else result
+    is_kept = src.requires_grad if lib.is_traced([src], gradients=False) else lib.is_traced([src])
+    return lib.copy(result) if is_kept else result

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from keyfold.arrays import Array, Library, Shape, foreign, missing
+from keyfold.arrays import Array, Library, Shape, foreign, is_array, missing
 from keyfold.core import statistics
 from keyfold.core.dispatch import solve
 from keyfold.core.dtypes import (
@@ -140,6 +140,8 @@ def lined_up(weights: Array, src: Array, dim: int, entries: Shape) -> Array:
         raise ValueError(f"weights of shape {given} do not match terms of shape {terms} along dim {dim}")
     if len(given) == len(shape):
         return weights
+    if is_array(weights):
+        return weights.reshape(shape)
     # One of Dask's modes has no `reshape`.
     return weights[
         (*[None] * before, *[slice(None)] * len(given), *[None] * (len(shape) - len(given) - before))

@@ -60,7 +60,7 @@ def _set_uses(*uses: report.Use) -> None:
         _undo.close()
     elif not was_on:
         try:
-            _undo.callback(groupings.forget)
+            _undo.callback(groupings.cache.kept.clear)
             routing.install(_undo)
             pyg.install(_undo)
             inductor.install()

@@ -112,7 +112,8 @@ def index_add(
     in_place: bool, target: Tensor, dim: int, index: Tensor, src: Tensor, *, alpha: Any = 1
 ) -> Tensor:
     _check_rows(target, index, src, _TYPES)
-    _check_alpha(target, alpha)
+    if alpha != 1 or type(alpha) is not int:
+        _check_alpha(target, alpha)
     function = kf.index_add_ if in_place else kf.index_add
     return function(_target(target, in_place, index, src), dim, index, src, alpha=alpha, invalid="assert")
 

@@ -18,7 +18,7 @@ from keyfold.arrays import Library, tensors
 from keyfold.core import settings
 from keyfold.core.dispatch import execute
 from keyfold.core.problem import Histogram, Problem
-from keyfold.torch import batching, kernels, schemas, sums
+from keyfold.torch import batching, kernels, quick_node, schemas
 from keyfold.torch.derivatives import DERIVATIVES, Keyfold
 from keyfold.torch.schemas import call_op
 
@@ -35,8 +35,8 @@ def by_op(problem: Problem) -> Any:
 
 def by_node(lib: Library, problem: Problem) -> Any:
     """Solve a problem on plain tensors that need gradients."""
-    if sums.suits(lib, problem):
-        return sums.solve(lib, problem)
+    if quick_node.suits(lib, problem):
+        return quick_node.solve(lib, problem)
     return lib.step(_by_general_node, problem, writes=getattr(problem, "in_place", False))
 
 
@@ -103,4 +103,4 @@ for _key in ("Conjugate", "Negative", "FuncTorchBatched"):
     _library.impl("scatter_", _by_copy, _key)
 
 tensors.hide_from_dynamo(execute, by_node, _differentiate, kernels.real, _autograd, _by_copy, batching.rule)
-tensors.hide_from_dynamo(Keyfold.backward, sums.KeyfoldSum.backward)
+tensors.hide_from_dynamo(Keyfold.backward, quick_node.KeyfoldQuick.backward)

@@ -46,7 +46,7 @@ def push_sum(problem: Scatter, target: Any, src: Any, weights: Any) -> Tensor:
 
 
 def _divisor(problem: Scatter) -> Tensor:
-    return steps.count_terms(problem) + 1 if problem.include_self else steps.count_terms(problem, fill=1)
+    return steps.count_terms(problem) + 1 if problem.include_self else steps.count_terms(problem, least=1)
 
 
 def _pull_src(problem: Scatter, grad: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from keyfold.arrays import tensors
+from keyfold.arrays import library
 from keyfold.core.dispatch import execute
 from keyfold.core.problem import Index, Softmax, held_array
 from keyfold.core.softmax import FORMULAS
@@ -29,7 +29,7 @@ def push(out: Tensor, dim: int, index: Index, log: bool, tangent: Tensor) -> Ten
 
 
 def _by_shares(shares: Tensor, dim: int, index: Index, values: Tensor) -> Tensor:
-    if not (index.is_elementwise or tensors.is_traced([shares, values, held_array(index)])):
+    if not (index.is_elementwise or library(values).is_traced([shares, values, held_array(index)])):
         return execute(Softmax(shares, dim, index, grad=values))
     return FORMULAS["slope"].compute(torch, _total(values, dim, index, shares), shares, values)
 

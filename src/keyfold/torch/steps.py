@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -108,11 +108,31 @@ def ones_beside(index: Index, dim: int, length: int, dtype: torch.dtype) -> tupl
     return lib.broadcast(one, (length,)), 0
 
 
-def count_terms(problem: Scatter, fill: int = 0) -> Tensor:
+def count_terms(problem: Scatter, least: Literal[0, 1] = 0) -> Tensor:
     """The number of entries that reach each output, shaped to broadcast against the outputs."""
-    ones, axis = ones_beside(problem.index, problem.dim, problem.src.shape[problem.dim], torch.int64)
-    counts = reduce(ones, axis, problem.index, fill=fill, gather=problem.gather)
-    return along(counts, problem.dim, len(problem.src.shape))
+    index, gather, dim, shape = problem.index, problem.gather, problem.dim, problem.src.shape
+    if all(map(_drops_nothing, indices_of(problem))):
+        counts = library(held_array(index)).step(_group_sizes, index.values, least)
+    else:
+        counts = reduce(*ones_beside(index, dim, shape[dim], torch.int64), index, fill=least, gather=gather)
+    return along(counts, dim, len(shape))
+
+
+def _drops_nothing(index: Index) -> bool:
+    """Whether it is a `Groups` of that many groups, known without a wait to hold every entry."""
+    groups, lib = index.values, library(held := held_array(index))
+    if type(groups) is not Groups or lib.device_type(held) != "cpu" or lib.is_traced([held]):
+        return False
+    return groups.size == index.size and lib.step(_entries_held, groups) == index.entries()
+
+
+def _entries_held(groups: Groups) -> int:
+    offsets = groups._offsets.numpy()
+    return int(offsets[-1] - offsets[0])
+
+
+def _group_sizes(groups: Groups, least: int) -> Tensor:
+    return groups._offsets.diff().clamp_(min=least)
 
 
 def is_kept(index: Index, dim: int, rank: int) -> Tensor:

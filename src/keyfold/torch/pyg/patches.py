@@ -1,27 +1,30 @@
-"""All that keyfold assumes of PyG's insides: where it gathers rows, reduces them, and takes a softmax.
+"""All that keyfold assumes of PyG's insides: where it prepares edges, gathers rows and reduces them.
 
-TorchScript compiles none of the methods that are replaced here, and is shown the original softmax.
+TorchScript compiles none of the methods that are replaced here, and is shown the original functions.
 """
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from types import FrameType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import keyfold as kf
 from keyfold.arrays import tensors
 from keyfold.backends import Unavailable
 from keyfold.core import settings
+from keyfold.core.reductions import REDUCTIONS
 from keyfold.prepared.calls import under_dynamo
 from keyfold.torch import report
 from keyfold.torch.groupings import grouped
-from keyfold.torch.pyg import reading
+from keyfold.torch.pyg import edges, reading
 from keyfold.torch.pyg.message import Message, is_plain
 
 LEAST_EDGES = 1024  # with 64 columns, fusing costs 5% at 500 edges and gains 10% at 2000
@@ -37,12 +40,16 @@ _SIGNATURES = {
     "nn.MessagePassing.aggregate": "self inputs index ptr dim_size",
     "nn.aggr.Aggregation.__call__": "self x index ptr dim_size dim kwargs",
     "utils.softmax": "src index ptr num_nodes dim",
+    "utils.remove_self_loops": "edge_index edge_attr",
+    "nn.conv.gcn_conv.gcn_norm": "edge_index edge_weight num_nodes improved add_self_loops flow dtype",
     **{f"nn.aggr.{name}.forward": "self x index ptr dim_size dim" for name in _REDUCTIONS},
 }
 _LAYER_HOOKS = tuple(
     f"_{step}_forward{when}_hooks" for step in ("message", "aggregate") for when in ("_pre", "")
 )
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_own_hooks = operator.itemgetter(*_MODULE_HOOKS)
+_global_hooks = operator.itemgetter(*(f"_global{name}" for name in _MODULE_HOOKS))
 # PyG words the error of a bad index, and the routed operators report a GPU without Triton.
 _LEFT_TO_PYG = (IndexError, Unavailable)
 _MESSAGES = "PyG's messages"
@@ -60,12 +67,17 @@ def apply(undo: ExitStack) -> None:
     undo.callback(setattr, layer, "_index_select_safe", layer._index_select_safe)
     layer._index_select_safe = _gathering(layer, kinds)
     for kind, how in kinds.items():
-        kind.__call__ = _reducing(kind.__call__, how)
+        kind.__call__ = _reducing(kind, how)
         undo.callback(delattr, kind, "__call__")
-    softmax = pyg.utils.softmax
-    ours = _normalizing(softmax)
-    _rebind(softmax, ours)
-    undo.callback(_rebind, ours, softmax)
+    loops, norm, softmax = pyg.utils.remove_self_loops, nn.conv.gcn_conv.gcn_norm, pyg.utils.softmax
+    pairs = [
+        (loops, edges.remembering(loops, LEAST_EDGES)),
+        (norm, edges.remembering(norm, 1)),
+        (softmax, _normalizing(softmax)),
+    ]
+    _rebind(pairs)
+    undo.callback(_rebind, [pair[::-1] for pair in pairs])
+    undo.callback(edges.cache.kept.clear)
 
 
 def _parameters(modules: dict[str, Any], path: str) -> str | None:
@@ -74,20 +86,17 @@ def _parameters(modules: dict[str, Any], path: str) -> str | None:
     return " ".join(inspect.signature(function).parameters) if callable(function) else None
 
 
-def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
-    """Each module that uses the softmax has imported it by name."""
-    for module in list(sys.modules.values()):
-        if type(module) is type(sys) and vars(module).get("softmax") is old:
-            vars(module)["softmax"] = new
-
-
-def _is_eager() -> bool:
-    return not (under_dynamo() or torch.jit.is_tracing())
+def _rebind(pairs: list[tuple[Any, Any]]) -> None:
+    """Replace the first function of each pair. Every module that uses one has imported it by name."""
+    for names in [vars(module) for module in list(sys.modules.values()) if type(module) is type(sys)]:
+        for old, new in pairs:
+            if names.get(old.__name__) is old:
+                names[old.__name__] = new
 
 
 def _is_large(index: Any) -> bool:
     """Exact sums must not depend on the size of a batch, which a change of method would make them do."""
-    entries = index.numel() if isinstance(index, Tensor) else None
+    entries = index.numel() if isinstance(index, Tensor) and not is_dynamo_compiling() else None
     return type(entries) is int and entries >= (1 if settings.all_exact else LEAST_EDGES)
 
 
@@ -113,27 +122,32 @@ def _groups(index: Tensor, size: Any) -> kf.Groups | None:
         return None
 
 
+def _is_bare(module: Any) -> bool:
+    """Whether a call of the module runs its class's `forward` and nothing else."""
+    own = vars(module)
+    return not ("forward" in own or any(_own_hooks(own)) or any(_global_hooks(vars(torch.nn.modules.module))))
+
+
 def _gathering(base: Any, kinds: dict[type, str]) -> Callable[..., Any]:
     original = base._index_select_safe
 
     def is_unobserved(layer: Any) -> bool:
         """Whether the messages would go straight from `message` to a reduction that can take them."""
-        reduction, own, modules = layer.aggr_module, vars(layer), vars(torch.nn.modules.module)
+        reduction, own = layer.aggr_module, vars(layer)
         return (
             type(reduction) in kinds
             and type(layer).aggregate is base.aggregate
-            and not (
-                "aggregate" in own or "message" in own or "update" in own or "forward" in vars(reduction)
-            )
+            and not ("aggregate" in own or "message" in own or "update" in own)
             and not own.get("_explain", True)
             and not any(own.get(name, True) for name in _LAYER_HOOKS)
-            and not any(getattr(reduction, name) or modules[f"_global{name}"] for name in _MODULE_HOOKS)
+            and _is_bare(reduction)
         )
 
     def _index_select_safe(layer: Any, src: Any, index: Any) -> Any:
+        if not _is_large(index) or under_dynamo():
+            return original(layer, src, index)
         dim = layer.node_dim
-        may_take = _is_eager() and _is_large(index) and is_plain(src) and _fits(src, index, dim)
-        gather = _groups(index, src.shape[dim]) if may_take else None
+        gather = _groups(index, src.shape[dim]) if is_plain(src) and _fits(src, index, dim) else None
         if gather is None:
             return original(layer, src, index)
         dim %= src.ndim
@@ -173,7 +187,9 @@ def _read(message: Any, update: Any) -> reading.Reading:
     return reading.Reading(False)
 
 
-def _reducing(original: Callable[..., Any], how: str) -> Callable[..., Any]:
+def _reducing(kind: type, how: str) -> Callable[..., Any]:
+    original, is_linear = kind.__call__, REDUCTIONS[how].is_linear
+
     def __call__(
         self: Any,
         x: Any,
@@ -189,6 +205,16 @@ def _reducing(original: Callable[..., Any], how: str) -> Callable[..., Any]:
                 return x.reduced(groups, how)
             report.handed_back(_MESSAGES, "the layer has built them")
             x = x.build()
+        # One call in place of PyG's several. A least or greatest term would share its gradient otherwise.
+        may_take = is_linear and type(self) is kind and ptr is None and not rest
+        if may_take and type(dim_size) is int and is_plain(x) and _fits(x, index, dim) and _is_bare(self):
+            try:
+                out = kf.aggregate(x, index, how, size=dim_size, dim=dim, invalid="assert")
+            except (*_LEFT_TO_PYG, ValueError):
+                pass
+            else:
+                report.took("PyG's aggregation")
+                return out
         return original(self, x, index=index, ptr=ptr, dim_size=dim_size, dim=dim, **rest)
 
     return __call__
@@ -206,7 +232,7 @@ def _softmax_keys(src: Tensor, index: Any, ptr: Any, size: Any, dim: int) -> tup
             return None
         covers = ptr[0] == 0 and ptr[-1] == src.shape[dim] and (ptr.diff() >= 0).all()
         return (kf.segments(ptr), len(ptr) - 1) if covers else None
-    if not (_fits(src, index, dim) and len(index) == src.shape[dim]):
+    if not (_fits(src, index, dim) and index.shape[0] == src.shape[dim]):
         return None
     size = max(int(index.max()) + 1, 0) if size is None else size
     return (index, size) if type(size) is int else None
@@ -215,12 +241,14 @@ def _softmax_keys(src: Tensor, index: Any, ptr: Any, size: Any, dim: int) -> tup
 def _normalizing(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def softmax(src: Any, index: Any = None, ptr: Any = None, num_nodes: Any = None, dim: int = 0) -> Any:
-        if _is_eager() and report.is_on and is_plain(src) and not _is_autocast(src):
-            with suppress(*_LEFT_TO_PYG):
+        if is_plain(src) and report.is_on and not _is_autocast(src):
+            try:
                 if found := _softmax_keys(src, index, ptr, num_nodes, dim):
                     out = kf.softmax(src, found[0], size=found[1], dim=dim, invalid="assert")
                     report.took("PyG's softmax")
                     return out
+            except _LEFT_TO_PYG:
+                pass
         return original(src, index, ptr, num_nodes, dim)
 
     softmax.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]

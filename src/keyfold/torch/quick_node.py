@@ -1,4 +1,4 @@
-"""A quicker autograd node, for the commonest calls on plain real tensors: `take`, and new sums and means.
+"""The autograd node of the commonest calls on plain real tensors: `take`, `softmax`, and new sums and means.
 
 A call that is prepared solves its problem first, and then only hangs the node on the result. The backward
 pass is the general node's, prepared as a whole.
@@ -12,16 +12,18 @@ from torch import Tensor
 
 from keyfold.arrays import Library
 from keyfold.core.dispatch import execute
-from keyfold.core.problem import Fresh, Index, Problem, Scatter, Take
+from keyfold.core.problem import Fresh, Index, Problem, Scatter, Softmax, Take
 from keyfold.core.reductions import REDUCTIONS
 from keyfold.groups import Groups
 from keyfold.prepared.calls import prepared
-from keyfold.torch import linear, steps
+from keyfold.torch import linear, softmax, steps
 
 
 def suits(lib: Library, problem: Problem) -> bool:
     if type(problem) is Take:
         return lib.dtype_of(problem.src).kind == "f"
+    if type(problem) is Softmax:
+        return not (problem.log or problem.index.is_elementwise)
     return (
         type(problem) is Scatter
         and type(problem.target) is Fresh
@@ -34,8 +36,11 @@ def suits(lib: Library, problem: Problem) -> bool:
 def solve(lib: Library, problem: Any) -> Tensor:
     src, (index, keys) = problem.src, _parted(problem.index)
     bare = replace(problem, src=_detached(lib, src))
-    if type(problem) is Take:
-        return lib.step(_apply, src, None, (execute(bare), Take(None, problem.dim, index), None, None, keys))
+    if type(problem) is not Scatter:
+        out, outline = execute(bare), replace(problem, src=None, index=index)
+        return lib.step(
+            _apply, src, None, (out, outline, out if type(problem) is Softmax else None, None, keys)
+        )
     weights, (gather, rows) = problem.weights, _parted(problem.gather)
     out = execute(replace(bare, weights=_detached(lib, weights)))
     outline = Scatter(None, problem.dim, index, steps.unsaved(src), problem.reduce, False, False, gather)
@@ -63,7 +68,9 @@ def _parted(index: Index | None) -> tuple[Any, Tensor | None]:
     return steps.checked(index, None), index.values
 
 
-class KeyfoldSum(torch.autograd.Function):
+class KeyfoldQuick(torch.autograd.Function):
+    """`solved` is the result, the problem without its tensors, and those that its derivative reads."""
+
     @staticmethod
     def forward(ctx: Any, src: Tensor, weights: Tensor | None, solved: tuple[Any, ...]) -> Tensor:
         out, ctx.outline, src, weights, *indices = solved
@@ -78,7 +85,7 @@ class KeyfoldSum(torch.autograd.Function):
         return _pull(grad, ctx.outline, ctx.needs_input_grad[0], *ctx.saved_tensors)
 
 
-_apply = super(torch.autograd.Function, KeyfoldSum).apply  # no transform is active
+_apply = super(torch.autograd.Function, KeyfoldQuick).apply  # no transform is active
 
 
 @prepared
@@ -88,6 +95,8 @@ def _pull(
     index = outline.index if keys is None else replace(outline.index, values=keys)
     if type(outline) is Take:
         return steps.reduce(grad, outline.dim, index), None, None
+    if type(outline) is Softmax:
+        return *softmax.pull(src, outline.dim, index, False, grad, (True,)), None, None
     problem = replace(
         outline,
         index=index,

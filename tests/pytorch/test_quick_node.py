@@ -1,4 +1,4 @@
-"""The node of sums and `take`: prepared in both directions, with the general node's bits."""
+"""The quick node: prepared in both directions, with the general node's bits."""
 
 import weakref
 
@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import keyfold as kf
 from keyfold.core import settings
-from keyfold.torch import sums
+from keyfold.torch import quick_node
 
 # Each takes a source of the shape (entries, 2, 3), weights of the shape (entries, 2), and two indices.
 CALLS = {
@@ -22,6 +22,10 @@ CALLS = {
     "groups": lambda src, weights, index, gather: kf.aggregate(
         src.movedim(0, 1), kf.group(index), "mean", dim=1, gather=kf.group(gather), weights=weights[:, 0]
     ),
+    "padded groups": lambda src, weights, index, gather: kf.aggregate(
+        src, kf.group(index), "mean", gather=kf.group(gather - 1, ignore_index=-1)
+    ),
+    "softmax": lambda src, weights, index, gather: kf.softmax(weights, index),
     "take": lambda src, weights, index, gather: kf.take(src, gather),
 }
 
@@ -44,9 +48,9 @@ def test_new_lengths_give_the_general_nodes_bits(name, monkeypatch):
     ]
     with settings.changed(insists=True):
         found = [gradients(CALLS[name], *case) for case in cases]
-    monkeypatch.setattr(sums, "suits", lambda lib, problem: False)
+    monkeypatch.setattr(quick_node, "suits", lambda lib, problem: False)
     expected = [gradients(CALLS[name], *case) for case in cases]
-    assert found[-1][0].grad_fn.name() != expected[-1][0].grad_fn.name()
+    assert name == "softmax" or found[-1][0].grad_fn.name() != expected[-1][0].grad_fn.name()  # it copies
     assert_close(found, expected, rtol=0, atol=0)
 
 
@@ -70,3 +74,18 @@ def test_a_prepared_call_holds_no_source_that_it_does_not_need():
         )
         del src
         assert memory() is None and out.requires_grad
+
+
+@pytest.mark.parametrize("padded", ["neither", "index", "gather"])
+def test_a_mean_by_groups_divides_by_the_terms_that_are_left(padded):
+    src, whole, part = (
+        torch.ones(2, requires_grad=True),
+        torch.tensor([0, 0, 1, 1]),
+        torch.tensor([0, -1, 1, 1]),
+    )
+    for _ in range(3):
+        for keys in (whole, part):  # so that a prepared call meets the other
+            index = kf.group(keys if padded == "index" else whole, 3, ignore_index=-1)
+            gather = kf.group(keys if padded == "gather" else whole, 2, ignore_index=-1)
+            out = kf.aggregate(src, index, "mean", gather=gather)
+            assert torch.autograd.grad(out.sum(), src)[0].tolist() == [1, 1]

@@ -1,0 +1,60 @@
+"""What has been made of the indices that a program has used lately, found again by their contents.
+
+Neither a tensor's identity nor its version tells of a write through NumPy, and a layer that adds self-loops
+makes its index anew on every call. Comparing an index costs a tenth of sorting it.
+"""
+
+import ctypes
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from keyfold.torch import report
+
+MOST_ENTRIES = 1 << 22  # of all that one cache keeps, at some 20 bytes each
+MOST_KEPT = 256  # many edge types
+_SAMPLES = 16
+
+_memcmp = ctypes.CDLL("msvcrt" if hasattr(ctypes, "windll") else None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
+
+class _Kept(NamedTuple):
+    contents: Tensor
+    made: Any
+    entries: int
+
+
+class Cache:
+    """For plain indices on the CPU. It keeps the latest `least`, however large they are.
+
+    `measure` tells how many entries a result counts for, beside those of its index.
+    """
+
+    def __init__(self, least: int, measure: Callable[[Any], int]) -> None:
+        self.least, self._measure = least, measure
+        self.kept: dict[Hashable, _Kept] = {}  # the latest last
+
+    def recall(self, make: Callable[..., Any], index: Tensor, *options: Hashable) -> Any:
+        """`make(index, *options)` for the index as it is now. Nothing may write to the result."""
+        index, entries = index.contiguous(), index.numel()
+        samples = index.numpy().reshape(-1)[:: entries // _SAMPLES + 1].tobytes()
+        key = make, index.shape, index.dtype, samples, options
+        kept = self.kept.get(key)
+        if kept is None or _memcmp(kept.contents.data_ptr(), index.data_ptr(), index.nbytes):
+            with torch.inference_mode(False):  # training may use it next
+                contents = index.clone()
+                made = make(contents, *options)
+            kept = _Kept(contents, made, entries + self._measure(made))
+        with report.lock:
+            is_new = self.kept.pop(key, None) is None
+            self.kept[key] = kept
+            while is_new and self._is_full():
+                del self.kept[next(iter(self.kept))]
+        return kept.made
+
+    def _is_full(self) -> bool:
+        held = sum(each.entries for each in self.kept.values())
+        return len(self.kept) > (self.least if held > MOST_ENTRIES else MOST_KEPT)
