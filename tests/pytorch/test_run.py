@@ -26,9 +26,10 @@ from work import os, work
 if __name__ == "__main__":
     print(sys.argv[1:], flush=True)
     work()
-    worker = multiprocessing.get_context("spawn").Process(target=work)
-    worker.start()
-    worker.join()
+    for method in ("spawn", "fork"):
+        worker = multiprocessing.get_context(method).Process(target=work)
+        worker.start()
+        worker.join()
     own = {"PYTHONPATH": os.environ["PYTHONPATH"].partition(os.pathsep)[2], "OMP_NUM_THREADS": "1"}
     subprocess.run([sys.executable, "-c", "import keyfold.torch, work; work.work()"], env=own, check=True)
     sys.exit(3)
@@ -55,8 +56,8 @@ def run(folder, files, *words, **variables):
 
 def test_exact_sums_in_a_script_and_its_children(tmp_path):
     done = run(tmp_path, {"work.py": WORK, "train.py": FAMILY}, "--exact", "train.py", "--help", "a b")
-    assert done.stdout.splitlines() == ["['--help', 'a b']", *[COVERED.format(1.0)] * 3], done.stderr
-    assert done.stderr.count("took 2 x index_add") == 3
+    assert done.stdout.splitlines() == ["['--help', 'a b']", *[COVERED.format(1.0)] * 4], done.stderr
+    assert done.stderr.count("took 2 x index_add") == 4
     assert done.returncode == 3
 
 

@@ -6,7 +6,7 @@ the environment then runs the `sitecustomize` there, which calls `take_over`.
 
 import argparse
 import atexit
-import multiprocessing
+import multiprocessing.util
 import os
 import subprocess
 import sys
@@ -61,12 +61,21 @@ def take_over(is_first: bool, exact: bool) -> None:
         return
     compat.install()
     acceleration = accelerate(exact=exact).__enter__()
-    pid = os.getpid()
+    own = os.getpid()
 
-    @atexit.register
-    def report() -> None:
+    def report(pid: int) -> None:
         is_idle = not (acceleration.taken or acceleration.handed_back)
-        if os.getpid() == pid and is_first:
+        if os.getpid() == pid == own and is_first:
             sys.stderr.write(f"{acceleration}\n")
         elif os.getpid() == pid and not (is_idle or multiprocessing.current_process().daemon):
             sys.stderr.write(f"In process {pid}, {acceleration}\n")  # not for each worker of a DataLoader
+
+    def count_anew(_: object) -> None:
+        """In a process that `multiprocessing` has forked, which ends without `atexit`."""
+        if os.getpid() != own:
+            acceleration.taken.clear()
+            acceleration.handed_back.clear()
+            multiprocessing.util.Finalize(None, report, (os.getpid(),), exitpriority=0)
+
+    atexit.register(report, own)
+    multiprocessing.util.register_after_fork(acceleration, count_anew)
