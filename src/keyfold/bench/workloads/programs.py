@@ -58,6 +58,10 @@ class Program(Workload):
 
         return step
 
+    def compiled_step(self, a: Operands) -> Call:
+        a.xp.compiler.reset()  # past its limit of recompilations it would run eagerly
+        return self.step(a, lambda loss: a.xp.compile(loss, dynamic=False))
+
     @contextmanager
     def keyfold_context(self) -> Iterator[None]:
         """Each turn starts keyfold afresh, as no program does, so an untimed step sorts the graph."""
@@ -89,12 +93,7 @@ def _peak_bytes(step: Call, device: str) -> int:
     return max(itertools.accumulate((event.nbytes() for event in on_device), initial=0))
 
 
-@dataclass(frozen=True)
-class GraphNetwork(Program):
-    layer: str  # "GCN", "SAGE", "GIN" or "GAT"
-
-    needs = ("torch", "torch_geometric")
-
+class OnGraph(Program):
     def draw(self, inputs: Inputs) -> dict[str, Any]:
         """With no loop and no edge twice, so that a sparse matrix is the same graph."""
         ends = np.stack([inputs.index("uniform", self.entries, self.size, row=row) for row in (0, 1)])
@@ -102,6 +101,13 @@ class GraphNetwork(Program):
         index = np.ascontiguousarray(ends[:, firsts[ends[0, firsts] != ends[1, firsts]]])
         features = inputs.values((self.size, self.width), "float32") - 1
         return {"index": index, "x": features, "y": inputs.index("uniform", self.size, _CLASSES)}
+
+
+@dataclass(frozen=True)
+class GraphNetwork(OnGraph):
+    layer: str  # "GCN", "SAGE", "GIN" or "GAT"
+
+    needs = ("torch", "torch_geometric")
 
     def build(self, a: Operands) -> tuple[Any, Call]:
         import torch_geometric.nn  # type: ignore[import-untyped]
@@ -120,6 +126,32 @@ class GraphNetwork(Program):
         )
 
 
+class HandWritten(OnGraph):
+    """Two layers of weighted messages in PyTorch's own operators. keyfold runs them compiled."""
+
+    needs = ("torch",)
+
+    def draw(self, inputs: Inputs) -> dict[str, Any]:
+        drawn = super().draw(inputs)
+        weights = inputs.values(drawn["index"].shape[1:], "float32", "weights")
+        return drawn | {"weights": weights * np.float32(self.size / self.entries)}
+
+    def keyfold(self, a: Operands) -> Call:
+        _steps[self] = step = self.compiled_step(a)
+        return step
+
+    def build(self, a: Operands) -> tuple[Any, Call]:
+        nn, (senders, receivers), matrix = a.xp.nn, a.index, getattr(a, "matrix", None)
+        first, second = layers = nn.ModuleList(nn.Linear(self.width, each) for each in (self.width, _CLASSES))
+
+        def passed(rows: Any) -> Any:
+            if matrix is not None:
+                return matrix @ rows
+            return a.xp.zeros_like(rows).index_add(0, receivers, rows[senders] * a.weights[:, None])
+
+        return layers, lambda: nn.functional.cross_entropy(passed(second(passed(first(a.x)).relu())), a.y)
+
+
 class EmbeddingTable(Program):
     needs = ("torch",)
 
@@ -134,7 +166,7 @@ class EmbeddingTable(Program):
 
 
 peer(EmbeddingTable, "PyTorch", "torch")(Program.step)
-peer(GraphNetwork, "PyTorch", "torch", group="eager")(Program.step)
+peer(OnGraph, "PyTorch", "torch", group="eager")(Program.step)
 
 
 @peer(GraphNetwork, "PyTorch, CSR", "torch", compiles=True)
@@ -146,12 +178,15 @@ def _by_csr(w: GraphNetwork, a: Operands) -> Call | None:
     return w.step(Operands(**{**vars(a), "index": to_torch_csr_tensor(a.index.flip(0), size=w.size)}))
 
 
-@peer(GraphNetwork, "torch.compile", "torch", devices=("cpu", "cuda"), compiles=True)
-def _compiled(w: GraphNetwork, a: Operands) -> Call | None:
-    if w.entries < _FEW_EDGES:
-        return None
-    a.xp.compiler.reset()  # past its limit of recompilations it would run eagerly
-    return w.step(a, lambda loss: a.xp.compile(loss, dynamic=False))
+@peer(HandWritten, "PyTorch, CSR", "torch", compiles=True)
+def _by_matrix(w: HandWritten, a: Operands) -> Call:
+    matrix = a.xp.sparse_coo_tensor(a.index.flip(0), a.weights, (w.size, w.size)).to_sparse_csr()
+    return w.step(Operands(**vars(a), matrix=matrix))
+
+
+@peer(OnGraph, "torch.compile", "torch", devices=("cpu", "cuda"), compiles=True)
+def _compiled(w: OnGraph, a: Operands) -> Call | None:
+    return w.compiled_step(a) if w.entries >= _FEW_EDGES else None
 
 
 def cases(s: Settings) -> Cases:
@@ -162,5 +197,7 @@ def cases(s: Settings) -> Cases:
     }
     for (kind, (edges, nodes)), layer in itertools.product(graphs.items(), ("GCN", "SAGE", "GIN", "GAT")):
         yield f"{layer}, {kind} graph", GraphNetwork(edges, nodes, s.moved(64), layer)
+    for kind in ("large", "small") if s.device != "npu" else ():
+        yield f"hand-written and compiled, {kind} graph", HandWritten(*graphs[kind], s.moved(64))
     yield "embedding table, large", EmbeddingTable(s.entries(2**17), s.scaled(50257), s.moved(256))
     yield "embedding table, small", EmbeddingTable(s.moved(1024), s.moved(1000), s.moved(64))

@@ -90,8 +90,8 @@ def _rebind(pairs: list[tuple[Any, Any]]) -> None:
     """Replace the first function of each pair. Every module that uses one has imported it by name."""
     for names in [vars(module) for module in list(sys.modules.values()) if type(module) is type(sys)]:
         for old, new in pairs:
-            if names.get(old.__name__) is old:
-                names[old.__name__] = new
+            if names.get(name := old.__name__) is old:
+                names[name] = new
 
 
 def _is_large(index: Any) -> bool:
