@@ -4,21 +4,18 @@ Neither a tensor's identity nor its version tells of a write through NumPy, and 
 makes its index anew on every call. Comparing an index costs a tenth of sorting it.
 """
 
-import ctypes
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from keyfold.arrays import tensors
 from keyfold.torch import report
 
 MOST_ENTRIES = 1 << 22  # of all that one cache keeps, at some 20 bytes each
 MOST_KEPT = 256  # many edge types
 _SAMPLES = 16
-
-_memcmp = ctypes.CDLL("msvcrt" if hasattr(ctypes, "windll") else None).memcmp
-_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 class _Kept(NamedTuple):
@@ -39,13 +36,13 @@ class Cache:
 
     def recall(self, make: Callable[..., Any], index: Tensor, *options: Hashable) -> Any:
         """`make(index, *options)` for the index as it is now. Nothing may write to the result."""
-        index, entries = index.contiguous(), index.numel()
+        entries = index.numel()
         samples = index.numpy().reshape(-1)[:: entries // _SAMPLES + 1].tobytes()
         key = make, index.shape, index.dtype, samples, options
         kept = self.kept.get(key)
-        if kept is None or _memcmp(kept.contents.data_ptr(), index.data_ptr(), index.nbytes):
+        if kept is None or not torch.equal(kept.contents, index):
             with torch.inference_mode(False):  # training may use it next
-                contents = index.clone()
+                contents = tensors.copy(index)
                 made = make(contents, *options)
             kept = _Kept(contents, made, entries + self._measure(made))
         with report.lock:
