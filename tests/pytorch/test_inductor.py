@@ -62,8 +62,16 @@ FORMS = {
     "a narrow source": (PLAIN, lambda x, w, i, j: zeros(x).index_add(0, i, w[:, None] * x[j].sin())),
     "zeros that take part": ("index_reduce", lambda x, w, i, j: zeros(x).index_reduce(0, i, x[j], "amax")),
     "alpha": ("index_add", lambda x, w, i, j: zeros(x).index_add(0, i, x[j], alpha=2)),
-    "a target": ("index_add_", lambda x, w, i, j: x.index_add(0, i, x[j])),
-    "a computed target": ("index_add", lambda x, w, i, j: x.sin().index_add(0, i, x[j])),
+    "two weights": (FUSED, lambda x, w, i, j: zeros(x).index_add(0, i, w[:, None] * x[j] * x[i, :1])),
+    "a divisor": (FUSED, lambda x, w, i, j: zeros(x).index_add(0, i, x[j] / w[:, None].exp() * x[i, :1])),
+    "a dividend": (PLAIN, lambda x, w, i, j: zeros(x).index_add(0, i, w[:, None] / x[j].exp())),
+    "a target": (FUSED, lambda x, w, i, j: x.index_add(0, i, x[j] * w[:, None])),
+    "a computed target": (FUSED, lambda x, w, i, j: x.sin().index_put((-i,), x[j], accumulate=True)),
+    "a target and built terms": ("index_add_", lambda x, w, i, j: x.index_add(0, i, x[j].sin())),
+    "a target that is left out": (
+        "scatter_reduce_",
+        lambda x, w, i, j: x.scatter_reduce(0, across(i, x), x[j], "sum", include_self=False),
+    ),
     "some columns": ("scatter_add", lambda x, w, i, j: zeros(x).scatter_add(0, i[:, None], x[j, :1])),
     "elements": ("scatter_add", lambda x, w, i, j: zeros(x).scatter_add(0, torch.stack([i, j, i], 1), x[j])),
     "one value": ("_index_put_impl_", lambda x, w, i, j: zeros(x).index_put((i,), x[0], accumulate=True)),
@@ -77,19 +85,36 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMS)
-def test_the_rewrite(name):
-    way, function = FORMS[name]
+def rewritten(function, inputs):
     steps = {op: each for op, each in select_decomp_table().items() if op not in ops.TWINS}
-    traced = make_fx(function, steps, "fake")(*graph())
+    traced = make_fx(function, steps, "fake")(*inputs)
     remove_noop_ops(traced.graph)
     rewrite.rewrite(traced.graph)
     traced.recompile()
+    return traced
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_the_rewrite(name):
+    way, function = FORMS[name]
+    traced = rewritten(function, graph())
     assert not {node.target for node in traced.graph.nodes} & set(ops.TWINS)
     expected = function(*graph())
     with kf.accelerate() as report:
         assert_close(traced(*graph()), expected)
     assert report.taken == {way: 1}
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_target_and_two_weights_out_of_range_are_rounded_once(backend, exact):
+    if not backend.device:
+        pytest.skip("NumPy has no compiler")
+    x, w = torch.tensor([[2050], [2**-14]]).half(), torch.tensor([256, 128, 128, 4]).half()[:, None]
+    inputs = [each.to(backend.device) for each in (x, w, torch.zeros(4).long(), torch.ones(4).long())]
+    traced = rewritten(lambda x, w, i, j: x.index_add(0, i, x[j] * w * w / w.clamp(1, 2)), inputs)
+    with kf.accelerate(exact=exact) as report:
+        assert traced(*inputs).tolist() == [[2054], [2**-14]]  # 2053 and a little
+    assert report.taken == {FUSED: 1}
 
 
 def test_an_update_in_place_reads_its_inputs_as_they_were():

@@ -10,6 +10,8 @@ import keyfold as kf
 from keyfold.arrays import tensors
 from keyfold.arrays.layout import replace_axis
 from keyfold.backends import Unavailable
+from keyfold.core.dispatch import execute
+from keyfold.core.problem import Index, Scatter
 from keyfold.torch import report, steps
 from keyfold.torch.groupings import grouped, wrapped
 
@@ -78,8 +80,12 @@ def _aggregate(
     dim: int,
     reduce: str,
     wraps: list[bool],
+    target: Tensor | None,
 ) -> Tensor:
-    """`wraps` tells for `index` and `gather` whether negative values count from the end."""
+    """`wraps` tells for `index` and `gather` whether negative values count from the end.
+
+    A `target` comes only with a gathered sum, which is added to a copy of it.
+    """
     rows = src.shape[dim]
     try:
         if gather is None:
@@ -87,11 +93,24 @@ def _aggregate(
             out = kf.aggregate(src, keys, reduce, size=size, dim=dim, weights=weights, invalid="assert")
         else:
             groups, sources = grouped(index, size, wraps[0]), grouped(gather, rows, wraps[1])
-            out = kf.aggregate(src, groups, reduce, dim=dim, gather=sources, weights=weights)
+            if target is None:
+                out = kf.aggregate(
+                    src, groups, reduce, dim=dim, gather=sources, weights=weights, dtype=src.dtype
+                )
+            else:
+                ends = (
+                    Index(groups, size, "index", index.shape, "skip"),
+                    Index(sources, rows, "gather", index.shape, "skip"),
+                )
+                out = execute(
+                    Scatter(target.contiguous(), dim, ends[0], src, reduce, True, False, ends[1], weights)
+                )
     except Unavailable:  # which the routed operator reports
         terms = src if gather is None else src.index_select(dim, wrapped(gather, rows))
-        terms = terms if weights is None else terms * weights
+        terms = terms if weights is None else (terms * weights).to(src.dtype)
         places = steps.along(wrapped(index, size), dim, src.ndim).expand(terms.shape)
+        if target is not None:
+            return target.scatter_add(dim, places, terms)
         zeros = src.new_zeros(replace_axis(src.shape, dim, size))
         return zeros.scatter_reduce_(dim, places, terms, reduce, include_self=False)
     report.took("compiled scatter" if gather is None else "compiled messages, fused")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.operator_schemas import normalize_function
 
@@ -17,6 +17,7 @@ aten = torch.ops.aten
 _SCATTERS = (aten.scatter_add.default, aten.scatter_reduce.two)
 _INDEXED = (aten.index.Tensor, aten._unsafe_index.Tensor)
 _REDUCTIONS = ("sum", "mean", "amin", "amax")
+_MOST_FACTORS = 6  # whose product float64 holds, whatever float32s they are
 _RESHAPES = (aten.expand.default, aten.view.default, aten.alias.default)
 _TAGS: tuple[str, ...] = ("partitioner_tag", "recompute", "ac_graph_id")  # which tell where a node is to run
 
@@ -27,6 +28,13 @@ class Rows(NamedTuple):
     keys: Node  # perhaps repeated along the other axes
     dim: int
     wraps: bool  # negative values count from the end
+
+
+class Factor(NamedTuple):
+    """A number for each entry, or for each of its heads."""
+
+    node: Node
+    divides: bool
 
 
 def rewrite(graph: Graph) -> None:
@@ -41,23 +49,30 @@ def rewrite(graph: Graph) -> None:
 
 
 def _fuse(node: Node) -> bool:
-    """Make one `aggregate` of a reduction of whole rows into zeros. The node keeps its annotations."""
+    """Make one `aggregate` of a reduction of whole rows into a new array. The node keeps its annotations."""
     found, out = _scattered(node), _value(node)
     if found is None or not (out.is_floating_point() and out.is_contiguous()):
         return False
-    rows, terms, reduce = found
+    rows, terms, reduce, target = found
     shape = replace_axis(out.shape, rows.dim, _entries(rows))
     if not (_same(_value(terms).shape, shape) and _value(terms).dtype is out.dtype):
         return False
-    src, gather, weights = _factors(terms, rows.dim)
-    if weights is not None and not REDUCTIONS[reduce].is_linear:  # its gradient looks for equal products
-        src, gather, weights = terms, None, None
+    src, gather, factors = _factors(terms, rows.dim, _most_factors(out, reduce)) or (terms, None, [])
+    if target is not None and gather is None:
+        return False
     size = _call(node, aten.sym_size.int, node.args[0], rows.dim)
-    if weights is not None:
-        for _ in range(out.ndim - _value(weights).ndim):
-            weights = _call(node, aten.unsqueeze.default, weights, 0)
     sources, wraps = gather and _flat(node, gather), [rows.wraps, bool(gather and gather.wraps)]
-    node.args = src, _flat(node, rows), sources, weights, size, rows.dim, reduce, wraps
+    node.args = (
+        src,
+        _flat(node, rows),
+        sources,
+        _weights(node, factors),
+        size,
+        rows.dim,
+        reduce,
+        wraps,
+        target,
+    )
     node.target, node.kwargs = ops.aggregate, {}
     node.meta.pop("eager_input_vals", None)
     return True
@@ -77,12 +92,15 @@ def _write_in_place(node: Node) -> bool:
     return True
 
 
-def _scattered(node: Node) -> tuple[Rows, Node, str] | None:
-    """The index, the terms and the reduction."""
+def _scattered(node: Node) -> tuple[Rows, Node, str, Node | None] | None:
+    """The index, the terms, the reduction, and the target unless it is zeros."""
     given = _arguments(node)
     reduce, target = given.get("reduce", "sum"), node.args[0]
-    is_zeros = isinstance(target, Node) and target.target is aten.full.default and target.args[1] == 0
-    if not is_zeros or reduce not in _REDUCTIONS or (reduce != "sum" and given["include_self"]):
+    assert isinstance(target, Node)
+    is_zeros, adds = target.target is aten.full.default and target.args[1] == 0, reduce == "sum"
+    if reduce not in _REDUCTIONS or not (adds if given.get("include_self", True) else is_zeros):
+        return None
+    if not is_zeros and any(user.target is aten.copy_.default for user in target.users):  # an input, in place
         return None
     if node.target in _SCATTERS:
         rows, terms = _repeated(given["index"], given["dim"], _value(node)), given["src"]
@@ -92,26 +110,47 @@ def _scattered(node: Node) -> tuple[Rows, Node, str] | None:
         rows, terms = _sole(given["indices"], _value(node)), given["values"]
     else:
         return None
-    return rows and (rows, terms, reduce)
+    return rows and (rows, terms, reduce, None if is_zeros else target)
 
 
-def _factors(terms: Node, dim: int) -> tuple[Node, Rows | None, Node | None]:
-    """The terms as a source, the index that gathers from it, and weights."""
+def _factors(terms: Node, dim: int, most: int) -> tuple[Node, Rows, list[Factor]] | None:
+    """The terms as a source, the index that gathers from it, and up to `most` factors."""
     whole, terms = _value(terms), _bare(terms)
-    pairs: list[Any] = [(terms, None)]
-    if terms.target is aten.mul.Tensor and all(isinstance(each, Node) for each in terms.args):
-        pairs += [terms.args, terms.args[::-1]]
-    for rows, weights in pairs:
-        gathered = _gathered(_bare(rows))
-        if (
-            gathered is None
-            or gathered[1].dim != dim
-            or (weights and not _weighs(_value(weights), whole, dim))
-        ):
+    if gathered := _gathered(terms):
+        return (*gathered, []) if gathered[1].dim == dim else None
+    if not most or terms.target not in (aten.mul.Tensor, aten.div.Tensor):
+        return None
+    divides = terms.target is aten.div.Tensor
+    pairs: list[Any] = [terms.args] if divides else [terms.args, terms.args[::-1]]
+    for rows, by in pairs:
+        if not (isinstance(rows, Node) and isinstance(by, Node) and _weighs(_value(by), whole, dim)):
             continue
-        if _same(_value(rows).shape, whole.shape) and _value(rows).dtype is whole.dtype:
-            return *gathered, weights
-    return terms, None, None
+        fits = _same(_value(rows).shape, whole.shape) and _value(rows).dtype is whole.dtype
+        if fits and (found := _factors(rows, dim, most - 1)) and (most > 1 or not divides):
+            return found[0], found[1], [*found[2], Factor(by, divides)]
+    return None
+
+
+def _most_factors(out: torch.Tensor, reduce: str) -> int:
+    if not REDUCTIONS[reduce].is_linear:  # its gradient looks for equal products
+        return 0
+    return _MOST_FACTORS if out.ndim > 1 and out.device.type in ("cpu", "cuda") else 1
+
+
+def _weights(before: Node, factors: list[Factor]) -> Node | None:
+    """Several are joined in float64, since their product may leave a range that the terms keep to."""
+    if not factors:
+        return None
+    (weights, divides), *rest = factors
+    if divides or rest:
+        weights = _call(before, torch.ops.prims.convert_element_type.default, weights, torch.float64)
+    if divides:
+        weights = _call(before, aten.reciprocal.default, weights)
+    for by, divides in rest:
+        weights = _call(before, aten.div.Tensor if divides else aten.mul.Tensor, weights, by)
+    for _ in range(_value(before).ndim - _value(weights).ndim):
+        weights = _call(before, aten.unsqueeze.default, weights, 0)
+    return weights
 
 
 def _bare(node: Any) -> Node:
@@ -184,7 +223,7 @@ def _flat(before: Node, rows: Rows) -> Node:
 
 def _call(before: Node, op: Any, first: Any, *rest: Any) -> Any:
     with _value(first).fake_mode:
-        value = op(_value(first), *rest)
+        value = op(*map_arg((first, *rest), _value))
     if type(value) is int:
         return value
     with before.graph.inserting_before(before):
