@@ -73,7 +73,7 @@ def test_exact_in_any_batches(dtype, data, reduce, cuts, weighted):
     assert_same(total.result(), rationals.aggregate(src, index, reduce, 3 * size, *arrays[2:]))
 
 
-@pytest.mark.parametrize("reduce", ["sum", "mean", "amax"])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "amax", "count", "last"])
 @pytest.mark.parametrize("row", [(), (3,)])
 def test_later_batches_with_weights_padding_and_gaps(rng, reduce, row):
     src, weights, index = draw(rng, (60, *row)), draw(rng, 60), rng.integers(-1, 8, 60)
@@ -84,6 +84,17 @@ def test_later_batches_with_weights_padding_and_gaps(rng, reduce, row):
         total.add(values[part], index[part], weights[part], ignore_index=-1)
     expected = kf.aggregate(masked, index, reduce, size=9, weights=weights, ignore_index=-1)
     np.testing.assert_allclose(total.result(), expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("reduce", ["count", "first", "last"])
+@pytest.mark.parametrize("row", [(), (3,)])
+def test_counts_and_ends_in_many_batches(backend, rng, reduce, row):
+    src, index, total = draw(rng, (60, *row)), rng.integers(-1, 20, 60), kf.Accumulator(21, reduce, fill=7)
+    for batch in _cut(src, index, at=[9, 10, 40]):
+        backend.run(total.add, *batch, ignore_index=-1)
+    with pytest.raises(IndexError, match=r"index\[1\]"):
+        backend.run(total.add, src[:2], np.array([20, 21]))
+    reference.check(total.result(), reference.aggregate(src, index, reduce, size=21, fill=7, ignore_index=-1))
 
 
 def test_a_variance_is_stable_between_batches(rng):
@@ -156,12 +167,29 @@ def _shares(rank, count):
         found.append((total.result(), kf.aggregate(src, index, reduce, size=5, exact=exact)))
     for pair in found:
         assert_same(*pair)
+    src = np.where(np.arange(30) % 4, 1e9 + rng.normal(size=30), np.nan)
+    options, share = {"size": 6, "nan": "omit", "ddof": 1}, slice(15 * rank, 15 * rank + 15)
+    for reduce, exact, place in (
+        ("count", False, np.array),
+        ("count", True, torch.tensor),
+        ("var", False, np.array),
+        ("std", False, torch.tensor),
+        ("first", True, torch.tensor),
+        ("last", False, np.array),
+    ):
+        total = kf.Accumulator(reduce=reduce, exact=exact, **options)
+        if rank < 2:  # a later process has later terms
+            total.add(place(src[share]), place(index[share]))
+        total.all_reduce()
+        found.append(total.result())
+        expected = reference.aggregate(place(src), place(index), reduce, **options)
+        reference.check(found[-1], expected)
     return len(found)
 
 
 def test_processes(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE.parent)
-    assert importlib.import_module(EXAMPLE.stem).in_processes(_shares, 3) == [3] * 3
+    assert importlib.import_module(EXAMPLE.stem).in_processes(_shares, 3) == [9] * 3
 
 
 def test_one_two_and_three_processes_give_one_gradient():

@@ -131,17 +131,25 @@ def test_a_tuple_keeps_each_promise(backend):
 
 
 def test_one_pass_serves_several():
-    names = ("count", "sum", "prod", "mean", "min", "max", "logsumexp", "var", "std")
+    names = ("count", "sum", "prod", "mean", "min", "max", "logsumexp", "var", "std", "first", "last")
     src, index = np.linspace(0.5, 1.5, 40), np.arange(40) % 3
     assert len(kf.explain(kf.aggregate, src, index, names).plan.spec.statistics) == len(names)
     NUMPY.check(kf.aggregate, src.astype(">f8")[::-1], index, names, size=4)
     NUMPY.check(kf.aggregate, np.full(40, 2**63 - 1), index, ("mean", "min", "count"), dtype=np.int64)
 
 
-@pytest.mark.parametrize("size", [1, 50, 3000, 200_000])
+@pytest.mark.parametrize("reduce", ["count", "first", "last"])
+def test_counts_and_ends_of_single_numbers_have_a_kernel(rng, reduce):
+    src, index = with_nans(rng, draw(rng, 80))[::-2], draw_index(rng, 40, 9)
+    assert kf.explain(kf.aggregate, src, index, reduce).plan.strategy == "summary"
+    NUMPY.check(kf.aggregate, src, index, reduce, nan="omit", size=11, fill=-2, dtype=np.float64)
+
+
+@pytest.mark.parametrize("size", [1, 50, 3000, 30_000, 200_000])
 def test_long_columns_have_the_same_bits_on_any_threads(rng, set_threads, size):
     src, index = with_nans(rng, rng.normal(size=300_000)), draw_index(rng, 300_000, size)
-    names, results = ("count", "mean", "std", "median"), []
+    index[1000:1100] = index[0]
+    names, results = ("count", "mean", "std", "median", "first", "last"), []
     for threads in (1, 2, 7):
         set_threads(threads)
         results.append(
@@ -149,8 +157,8 @@ def test_long_columns_have_the_same_bits_on_any_threads(rng, set_threads, size):
         )
     assert len({b"".join(each.tobytes() for each in result) for result in results}) == 1
     expected = pd.Series(src).groupby(index).agg(names)
-    np.testing.assert_allclose(np.array(results[0][:4]).T[expected.index], expected, 1e-9, 1e-12)
-    np.testing.assert_allclose(results[0][4], pd.Series(src).fillna(0).groupby(index).cumsum(), 1e-9, 1e-9)
+    np.testing.assert_allclose(np.array(results[0][:-1]).T[expected.index], expected, 1e-9, 1e-12)
+    np.testing.assert_allclose(results[0][-1], pd.Series(src).fillna(0).groupby(index).cumsum(), 1e-9, 1e-9)
 
 
 @pytest.mark.parametrize("pattern", ["ascending", "descending", "organ pipe", "equal", "two values"])

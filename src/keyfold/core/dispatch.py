@@ -113,7 +113,7 @@ def _composition(backend: Backend, problem: Scatter) -> Callable[..., Any] | Non
 def _may_share_a_pass(backend: Backend, problem: Scatter) -> bool:
     """Whether it is a plain statistic of single numbers, with enough terms to pay for a table."""
     facts, index, src = REDUCTIONS[problem.reduce], problem.index, problem.src
-    if not backend.HAS_STATISTICS or settings.current.get().strategy or facts.ranks or facts.by_position:
+    if not backend.HAS_STATISTICS or settings.current.get().strategy or facts.ranks or problem.return_arg:
         return False
     if src.ndim > 1 or problem.gather or problem.weights is not None:
         return False
@@ -157,10 +157,10 @@ def _cumsum(lib: Library, backend: Backend, problem: Cumsum) -> Array:
 
 def _scatter(lib: Library, backend: Backend, problem: Scatter) -> Any:
     if REDUCTIONS[problem.reduce].is_statistic:
+        if _may_share_a_pass(backend, problem):
+            return _in_one_pass(lib, backend, [problem])[0]
         if compose := _composition(backend, problem):
             return lib.step(compose, _unforced, problem)
-        if _may_share_a_pass(backend, problem):  # which keeps the moments of a key in one place
-            return _in_one_pass(lib, backend, [problem])[0]
     target, result = problem.target, statistics.result_of(problem)
     is_exact = REDUCTIONS[problem.reduce].is_linear and _wants_exact(problem.index, result)
     if problem.in_place and overlaps_itself(lib.layout(target)):

@@ -91,20 +91,28 @@ def state_of(solve: Solver, problem: Scatter) -> State:
 
 
 def can_add(state: State, problem: Scatter) -> bool:
-    """Whether the state is a plain total, with at most one count a row, and the problem keeps it so."""
-    if state.keys() - {"count"} != {"total"} or problem.omit_nan or problem.index.is_elementwise:
+    """Whether the state is at most a plain total and one count a row, and the problem keeps it so."""
+    if not state or state.keys() - {"count", "total"} or problem.omit_nan or problem.index.is_elementwise:
         return False
+    facts = REDUCTIONS[_merge_of(problem)]
+    is_copied = (
+        facts.by_position == "amax"
+        and problem.weights is None
+        and _type_of(problem.src) is result_of(problem)
+    )
     counts_rows = "count" not in state or math.prod(state["count"].shape[1:]) == 1
-    return counts_rows and REDUCTIONS[_merge_of(problem)].is_own_state
+    return counts_rows and (facts.is_own_state or is_copied)
 
 
 def add(solve: Solver, state: State, problem: Scatter) -> None:
     """Reduce the terms into the state's own arrays, at no cost for the outputs that they miss."""
     index, merge = replace(problem.index, exact=False), _merge_of(problem)
-    solve(Scatter(state["total"], 0, index, problem.src, merge, True, True, weights=problem.weights))
+    if "total" in state:
+        how = ("replace", False) if REDUCTIONS[merge].by_position else (merge, True)
+        solve(Scatter(state["total"], 0, index, problem.src, *how, True, weights=problem.weights))
+        index = replace(index, invalid="skip")
     if "count" in state:
-        checked = replace(index, invalid="skip")
-        solve(Scatter(state["count"], 0, checked, statistics.ones(problem), "sum", True, True))
+        solve(Scatter(state["count"], 0, index, statistics.ones(problem), "sum", True, True))
 
 
 def _statistic_state(solve: Solver, problem: Scatter, wide: DType) -> State:

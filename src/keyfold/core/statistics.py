@@ -1,4 +1,4 @@
-"""Statistics made of other problems: `count`, `first` and `last` everywhere, and the rest on devices."""
+"""Statistics made of other problems: all on devices, and `count`, `first` and `last` of rows on the CPU."""
 
 import math
 from dataclasses import replace

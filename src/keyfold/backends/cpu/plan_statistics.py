@@ -8,21 +8,26 @@ from keyfold.prepared.symbols import ceil_div, greatest, least, power_below, pow
 
 _SLOT_BYTES = 40  # of a usual summary
 _FEW_KEYS = 256  # among which four terms often have one twice
+_LONG_RUN = 16  # of one key, which is worth taking four terms at a time
+_SECOND_TABLE_RATIO = 8  # entries a key, from which a second table costs less than picking out entries
 _MOST_SLICES = 16  # of a table that is not tiny
 
 
 def summary(spec: Spec) -> Plan:
     threads, table_bytes = threads_for(spec.entries * 32, thread_count(spec.device)), spec.size * _SLOT_BYTES
-    worthwhile, cheap = spec.entries // tuning.TASK_TERMS, spec.entries // (tuning.TERMS_PER_SLOT * spec.size)
+    worthwhile = spec.entries // tuning.TASK_TERMS
+    cheap = spec.entries // (tuning.TERMS_PER_SLOT * spec.size)
+    if spec.entries >= _SECOND_TABLE_RATIO * spec.size and table_bytes <= tuning.FAR_CACHE_BYTES:
+        cheap = greatest(cheap, 2)
     slices = power_below(least(worthwhile, cheap, greatest(cheap // 16, _MOST_SLICES), tuning.MAX_SLICES))
     replicates = spec.size <= _FEW_KEYS and cheap >= 4 * slices
-    looks_ahead = (
-        table_bytes > tuning.NEAR_CACHE_BYTES
-    )  # which brackets runs otherwise, so it is of the order
-    owners = ceil_div(threads, slices) if looks_ahead else 1
+    is_far = table_bytes > tuning.NEAR_CACHE_BYTES
+    # Owners take a run's terms one by one, so runs are only split where there never are any.
+    order = Order(slices, 0 if is_far else _LONG_RUN, replicates)
+    owners, looks_ahead = ceil_div(threads, slices) if is_far else 1, table_bytes > tuning.CACHED_TABLE_BYTES
     reasons = (f"one pass fills the states of {len(spec.statistics)} statistics, in {slices} slices",)
     schedule = Schedule(threads, slices, owners, looks_ahead=looks_ahead)
-    return Plan(spec, "summary", Order(slices, 0, replicates), schedule, reasons)
+    return Plan(spec, "summary", order, schedule, reasons)
 
 
 def selection(spec: Spec) -> Plan:

@@ -8,7 +8,7 @@ from keyfold.backends.cpu.codegen.primitives import prefetch, rarely
 from keyfold.backends.cpu.codegen.vector import Vector
 from keyfold.backends.cpu.kernels.jobs import Job
 from keyfold.backends.cpu.kernels.states import Emitter, clear, prefetch_slot, state_primitive
-from keyfold.backends.cpu.kernels.summary import key_at, lanes_of, plain_keys
+from keyfold.backends.cpu.kernels.summary import key_at, plain_keys
 from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
 from keyfold.core.dtypes import INT64
 
@@ -70,7 +70,7 @@ def _add_line(emit: Emitter, table: Vector, first: Vector, src: Vector, out: Vec
     pairs = zip(_key_line(emit, first), _line(emit, "src", emit.variant.src, src, first), strict=True)
     sums = [_added(emit, table, _keys(emit, key), term) for key, term in pairs]
     whole = _line(emit, "out", emit.variant.out, out, first)[0]._replace(lanes=_LINE)
-    _write(emit, whole, [lanes_of(part) for part in zip(*sums, strict=True)])
+    _write(emit, whole, [Vector.of(part) for part in zip(*sums, strict=True)])
 
 
 @state_primitive()

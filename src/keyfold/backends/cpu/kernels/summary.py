@@ -13,7 +13,8 @@ from numba import types
 
 from keyfold.backends.cpu.codegen.convert import convert
 from keyfold.backends.cpu.codegen.jit import inline, primitive, shared
-from keyfold.backends.cpu.codegen.memory import Access, Span, converted, load, store
+from keyfold.backends.cpu.codegen.machine import LINE
+from keyfold.backends.cpu.codegen.memory import Access, Number, Span, converted, load, store
 from keyfold.backends.cpu.codegen.primitives import (
     clamp,
     integer_reader,
@@ -27,7 +28,7 @@ from keyfold.backends.cpu.codegen.records import WORD, read_field
 from keyfold.backends.cpu.codegen.vector import Vector, shuffle
 from keyfold.backends.cpu.kernels.index import key_of, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, Job
-from keyfold.backends.cpu.kernels.reducers import Reducer, State, Sum, Variance, reducer_for
+from keyfold.backends.cpu.kernels.reducers import Extreme, Reducer, State, Sum, Variance, reducer_for
 from keyfold.backends.cpu.kernels.tasks import new_block, new_cursor, place_cursor
 from keyfold.core.dtypes import FLOAT64, INT64, integer_like
 from keyfold.core.reductions import REDUCTIONS, accumulator_type
@@ -35,7 +36,6 @@ from keyfold.core.spec import Statistic
 
 QUAD = 4  # terms that are added at a time
 SPARE_SLOTS = 1 + QUAD
-_LONG_RUN = 16
 _SLOTS_AHEAD, _TERMS_AHEAD = 24, 512
 
 _value = integer_reader("keys")
@@ -48,7 +48,8 @@ class Summarising(NamedTuple):
     omits_nan: bool = False
     keys: Access | None = None
     replicas: int = 1  # slots for each key
-    picks: bool = False  # a task picks out the entries of its keys, and asks for their slots early
+    looks_ahead: bool = False  # slots are prefetched
+    picks: bool = False  # a task picks out the entries of its keys
 
     @property
     def src_bytes(self) -> int:
@@ -68,6 +69,16 @@ class Summary(Job):
     outputs: int = 0  # the address of each statistic's array, and its fill
 
 
+class _End(Extreme):
+    """`first` or `last`. It keeps only the winner's position; the term is read when the result is written."""
+
+    def __init__(self, reduce: str) -> None:
+        super().__init__(INT64, greatest=REDUCTIONS[reduce].by_position == "amax")
+
+    def lift(self, term: Number, position: Vector) -> State:
+        return [position]
+
+
 class _Slot:
     """Statistics that merge alike share a state. The first state, or its first plane, is the count."""
 
@@ -78,7 +89,8 @@ class _Slot:
             if REDUCTIONS[each.reduce].counts:
                 self.finishers.append(None)
                 continue
-            reducer = reducer_for(each.reduce, accumulator_type(each.reduce, each.term), False, variant.ddof)
+            wide, is_end = accumulator_type(each.reduce, each.term), REDUCTIONS[each.reduce].by_position
+            reducer = _End(each.reduce) if is_end else reducer_for(each.reduce, wide, False, variant.ddof)
             name = REDUCTIONS[each.reduce].merge, each.term, *reducer.planes
             self.states.setdefault(name, (reducer, each.term))
             self.finishers.append((name, reducer))
@@ -87,7 +99,7 @@ class _Slot:
         self.states = first | self.states
         self.planes = [plane for reducer, _ in self.states.values() for plane in reducer.planes]
         # In a small table, a pair of words that straddled two cache lines would be slow to read back.
-        self.words = len(self.planes) + (len(self.planes) % 2 and not variant.picks)
+        self.words = len(self.planes) + (len(self.planes) % 2 and len(self.planes) > 1 and not variant.picks)
         self.bytes = 8 * self.words
 
     def load(self, builder: Any, addresses: Sequence[Any]) -> dict[Any, State]:
@@ -128,17 +140,10 @@ def _piece(builder: Any, address: Any, start: int, count: int) -> Vector:
     return load(builder, Access(INT64), Span(address, WORD(8 * start), count))[0]
 
 
-def lanes_of(scalars: Sequence[Vector]) -> Vector:
-    whole = scalars[0].repeated(len(scalars))
-    for lane, each in enumerate(scalars[1:], 1):
-        whole = whole.holding(whole.builder.insert_element(whole.value, each.value, WORD(lane)))
-    return whole
-
-
 def _columns(rows: Sequence[Vector]) -> Sequence[Vector]:
     """A piece of each slot, as a vector for each word. No shuffle here crosses the halves of a register."""
     if rows[0].lanes == 1:
-        return [lanes_of(rows)]
+        return [Vector.of(rows)]
     if len(rows) == 1:
         return rows[0].halves()
     even, odd = (Vector.joined(rows[start::2], QUAD) for start in (0, 1))
@@ -153,7 +158,7 @@ def _rows(columns: Sequence[Vector]) -> list[Vector]:
     """The inverse of `_columns`."""
     first = columns[0]
     if first.lanes == 1:
-        return [lanes_of(columns)]
+        return [Vector.of(columns)]
     if len(columns) == 1:
         return [first.holding(first.builder.extract_element(first.value, WORD(lane))) for lane in range(QUAD)]
     return [half.section(start, 2) for start in (0, 2) for half in _unpacked(*columns)]
@@ -169,21 +174,28 @@ def _clear(builder: Any, given: Any, job: Any, address: Any) -> None:
     slot.store(builder, [address], [[Vector.constant(builder, *pair, 1) for pair in each] for each in pairs])
 
 
+def _terms(builder: Any, variant: Summarising, job: Any, entry: Any, lanes: int = 1) -> Number:
+    """Those from `entry` on."""
+    src, stride = (read_field(builder, Job, job, f"src.{name}") for name in ("address", "entry"))
+    stride = WORD(variant.src_bytes) if variant.src_bytes else stride
+    return load(builder, variant.src, Span(src, builder.mul(entry, stride), lanes, stride))
+
+
 @primitive(types.none)
 def _add(builder: Any, given: Any, job: Any, spare: Any, entry: Any, *addresses: Any) -> None:
     """The terms from `entry` on, each to a slot of its own. An omitted NaN goes to the `spare` slot."""
     variant, lanes = given[0].variant, len(addresses)
     slot, one = _slot_of(variant), Vector.constant(builder, 1, INT64, lanes)
-    src, stride = (read_field(builder, Job, job, f"src.{name}") for name in ("address", "entry"))
-    stride = WORD(variant.src_bytes) if variant.src_bytes else stride
-    value = load(builder, variant.src, Span(src, builder.mul(entry, stride), lanes, stride))
+    steps = Vector.of([Vector.constant(builder, lane, INT64, 1) for lane in range(lanes)])
+    positions = Vector(builder, entry, INT64).repeated(lanes) + steps
+    value = _terms(builder, variant, job, entry, lanes)
     if variant.omits_nan:
         is_nan = _rows([convert(value[0], FLOAT64).is_nan()])
         addresses = tuple(
             builder.select(each.value, spare, at) for each, at in zip(is_nan, addresses, strict=True)
         )
     lifted = {
-        name: reducer.lift(converted(value, term) if term else [one], one)
+        name: reducer.lift(converted(value, term) if term else [one], positions)
         for name, (reducer, term) in slot.states.items()
     }
     slot.merge_into(builder, addresses, lifted)
@@ -208,6 +220,9 @@ def _write(builder: Any, given: Any, job: Any, address: Any, key: Any) -> None:
         result = count
         if finisher:
             (result,) = finisher[1].finish(states[finisher[0]], count)
+            if isinstance(finisher[1], _End):  # there is an entry 0, for a key that has none
+                position = count.equals(0).choose(0, result).value
+                (result,) = converted(_terms(builder, variant, job, position), each.term)
             if finisher[1].rounds and each.term.inexact:  # one NaN, and a sum that starts from +0
                 result = result.is_nan().choose(
                     math.nan, result + 0.0 if REDUCTIONS[each.reduce].is_linear else result
@@ -223,12 +238,24 @@ def plain_keys(job: Job) -> int:
 
 
 @inline
+def _value_at(job: Job, entry: int) -> int:
+    values = job.reader.values
+    return _value(job, values.address, entry * (job.variant.key_bytes or values.entry))
+
+
+@inline
+def _prefetch_slot(job: Summary, slot: int) -> None:
+    prefetch(slot)
+    if LINE % job.variant.slot_bytes:
+        prefetch(slot + job.variant.slot_bytes - 8)
+
+
+@inline
 def key_at(job: Job, entry: int) -> int:
     """From the job's one index. The size stands for an entry that has no key."""
-    reader = job.reader
-    value = _value(job, reader.values.address, entry * (job.variant.key_bytes or reader.values.entry))
+    value = _value_at(job, entry)
     if rarely(not within(value, plain_keys(job))):
-        value = key_of(reader, value)
+        value = key_of(job.reader, value)
         if value == BAD:
             job.status.bad = 1
         return clamp(value, job.size)
@@ -259,6 +286,10 @@ def _add_all(job: Summary, table: int, spare: int, start: int, stop: int) -> Non
         while entry + QUAD <= stop:
             prefetch(job.src.address + (entry + _TERMS_AHEAD) * variant.src_bytes)
             prefetch(job.reader.values.address + (entry + _TERMS_AHEAD) * variant.key_bytes)
+            if variant.looks_ahead:
+                ahead = min(entry + _SLOTS_AHEAD, stop - QUAD)
+                for lane in range(QUAD):
+                    _prefetch_slot(job, table + _value_at(job, ahead + lane) * step)
             a, b = table + key_at(job, entry) * step, table + key_at(job, entry + 1) * step + turn
             c = table + key_at(job, entry + 2) * step + 2 * turn
             d = table + key_at(job, entry + 3) * step + 3 * turn
@@ -269,7 +300,7 @@ def _add_all(job: Summary, table: int, spare: int, start: int, stop: int) -> Non
         end = entry
         while not turn and end < stop and key_at(job, end) == key_at(job, entry):
             end += 1
-        if end - entry >= _LONG_RUN:
+        if 0 < job.runs.piece_length <= end - entry:
             entry = _add_run(job, table + key_at(job, entry) * step, spare, entry, end)
         end = min(max(end, entry + QUAD), stop)
         for each in range(entry, end):
@@ -302,9 +333,7 @@ def _add_owned(job: Summary, table: int, spare: int, start: int, stop: int, low:
             count += within(key, owned)
         for i in range(-_SLOTS_AHEAD, count):
             if i + _SLOTS_AHEAD < count:
-                ahead = table + keys[i + _SLOTS_AHEAD] * step
-                prefetch(ahead)
-                prefetch(ahead + step - 8)
+                _prefetch_slot(job, table + keys[i + _SLOTS_AHEAD] * step)
             if i >= 0:
                 prefetch(job.src.address + (picked[i] + _TERMS_AHEAD) * job.src.entry)
                 _add(job, spare, picked[i], table + keys[i] * step)

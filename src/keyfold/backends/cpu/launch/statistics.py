@@ -8,7 +8,7 @@ from keyfold.arrays import Array
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import cumsum as running
 from keyfold.backends.cpu.kernels import selection, summary
-from keyfold.backends.cpu.kernels.jobs import Split, Tables, Variant
+from keyfold.backends.cpu.kernels.jobs import Runs, Split, Tables, Variant
 from keyfold.backends.cpu.launch.index import check, readers_of, reading, rules
 from keyfold.backends.cpu.launch.job import Run, sliced, strided
 from keyfold.backends.cpu.launch.numbering import SEED
@@ -27,9 +27,9 @@ def summarise(call: Run, plan: Plan, buffers: Buffers) -> bool:
     assert spec.src
     (index,), (keys,) = spec.indices, buffers.indices
     src = _along(Access(spec.src.dtype, swapped=spec.src.swapped), spec.src.entry)
-    variant = summary.Summarising(src, spec.statistics, spec.ddof, spec.omit_nan, picks=schedule.looks_ahead)
+    variant = summary.Summarising(src, spec.statistics, spec.ddof, spec.omit_nan, picks=schedule.owners > 1)
     owned, pitch = ceil_div(spec.size, schedule.owners), summary.QUAD if plan.order.replicates else 1
-    adding = variant._replace(keys=reading(index).values, replicas=pitch)
+    adding = variant._replace(keys=reading(index).values, replicas=pitch, looks_ahead=schedule.looks_ahead)
     split = sliced(spec.entries, schedule.slices, owners=ceil_div(spec.size, owned), owned_keys=owned)
     tasks = split.slices * split.owners
     table_bytes = (owned * pitch + summary.SPARE_SLOTS) * variant.slot_bytes + 127 & -64
@@ -42,6 +42,7 @@ def summarise(call: Run, plan: Plan, buffers: Buffers) -> bool:
         rows=_KEYS_PER_TASK,
         src=strided(spec.src, address(buffers.src)),
         split=split,
+        runs=Runs(piece_length=plan.order.piece_length),
         tables=Tables(call.scratch(tasks * table_bytes), table_bytes, pitch=pitch),
         outputs=call.constants(outputs),
     )
