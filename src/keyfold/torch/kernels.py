@@ -36,7 +36,7 @@ def real(name: str, *arguments: Any) -> Any:
     if isinstance(problem, Extent):
         return held_array(problem.index).new_empty((result, 0))
     if isinstance(problem, Group):
-        return _own(result._offsets), _own(result._order), _own(result._keys)
+        return _own(result._offsets), _own(result._order), _own(result._index)
     if isinstance(problem, Histogram | Ravel):
         return _own(result)
     if isinstance(problem, Scatter) and REDUCTIONS[problem.reduce].is_statistic:

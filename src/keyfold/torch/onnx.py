@@ -35,8 +35,8 @@ def _values(index: Index) -> Tensor:
     values = index.values
     if not isinstance(values, Groups):
         return values.long()
-    if values._keys is not None:
-        return values._keys.long()
+    if values._index is not None:
+        return values._index.long()
     offsets, entries = values._offsets, index.shape[0]
     starts = offsets.new_zeros(entries + 1).scatter_add(
         0, offsets.clamp(max=entries), torch.ones_like(offsets)

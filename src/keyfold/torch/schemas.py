@@ -100,7 +100,9 @@ def _pack(index: Index | None) -> tuple[Any, ...]:
         return None, None, None, 0, [], ""
     values = index.values
     arrays = (
-        (values._keys, values._offsets, values._order) if isinstance(values, Groups) else (values, None, None)
+        (values._index, values._offsets, values._order)
+        if isinstance(values, Groups)
+        else (values, None, None)
     )
     return *arrays, index.size, list(index.shape), _write_rules(index)
 
