@@ -31,9 +31,13 @@ CALLS = {
 
 
 def gradients(call, leaves, *indices):
+    """The result, its gradients, and those of a function of its gradients."""
     out = call(*leaves, *indices)
-    incoming = torch.linspace(-1, 2, out.numel()).view(out.shape)
-    return out, torch.autograd.grad(out, leaves, incoming, materialize_grads=True)
+    incoming = torch.linspace(-1, 2, out.numel()).view(out.shape).requires_grad_()
+    first = torch.autograd.grad(out, leaves, incoming, retain_graph=True, materialize_grads=True)
+    again = torch.autograd.grad(out, leaves, incoming, create_graph=True, allow_unused=True)
+    penalty = sum(each.square().sum() for each in again if each is not None)
+    return out, first, torch.autograd.grad(penalty, (incoming, *leaves), materialize_grads=True)
 
 
 @pytest.mark.parametrize("name", CALLS)

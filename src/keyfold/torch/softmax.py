@@ -29,9 +29,10 @@ def push(out: Tensor, dim: int, index: Index, log: bool, tangent: Tensor) -> Ten
 
 
 def _by_shares(shares: Tensor, dim: int, index: Index, values: Tensor) -> Tensor:
-    if not (index.is_elementwise or library(values).is_traced([shares, values, held_array(index)])):
+    lib = library(values)
+    if not (index.is_elementwise or lib.is_traced([shares, values, held_array(index)])):
         return execute(Softmax(shares, dim, index, grad=values))
-    return FORMULAS["slope"].compute(torch, _total(values, dim, index, shares), shares, values)
+    return lib.step(FORMULAS["slope"].compute, torch, _total(values, dim, index, shares), shares, values)
 
 
 def _total(values: Tensor, dim: int, index: Index, weights: Tensor | None = None) -> Tensor:
