@@ -57,10 +57,6 @@ class Groups:
         return (library(self._offsets).arange(self._offsets, self.size),)
 
     @property
-    def _keys(self) -> Array:
-        return self._index
-
-    @property
     def offsets(self) -> Array:
         """Group `k` is `pos[offsets[k]:offsets[k + 1]]`."""
         return library(self._offsets).protect(self._offsets - self._offsets[0])
