@@ -18,7 +18,7 @@ from keyfold.prepared.symbols import LIMIT, Op, Symbol, Unrecordable, known, pre
 # A replay works in a frame: registers, of which these come first, and an arena for jobs and tables.
 ZERO, RESUME, ARENA = range(3)
 # The arena is kept, because faulting in new pages can take longer than the call.
-REGISTERS, ARENA_BYTES = 4096, 16 << 20
+REGISTERS, ARENA_BYTES = 4096, 64 << 20
 _MOST_STEPS = 64
 
 Instruction = tuple[int, ...]  # the op, a register and a constant for each operand, and the result's register
