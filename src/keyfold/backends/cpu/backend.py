@@ -6,6 +6,7 @@ from typing import Any
 from keyfold.backends.cpu import plan_statistics
 from keyfold.backends.cpu.launch import blocked, dots, index, segmented, sort, statistics, table, take
 from keyfold.backends.cpu.launch.job import Run
+from keyfold.backends.cpu.launch.output import addresses_of
 from keyfold.backends.cpu.plan import Plan, guess_length
 from keyfold.backends.cpu.plan import plan as plan_reduction
 from keyfold.core.dtypes import FLOAT64
@@ -64,9 +65,11 @@ def _scatter(call: Run, plan: Plan, buffers: Buffers) -> None:
         index.check_order(spec, buffers)
     if plan.strategy != "runs":
         table.reduce(call, plan, buffers)
-    else:
-        reduce = blocked.reduce if plan.schedule.block_width else segmented.reduce
-        reduce(call, plan, buffers, found or sort.sorted_runs(call, plan, buffers))
+        return None
+    at, found = addresses_of(call, spec, buffers), found or sort.sorted_runs(call, plan, buffers)
+    if plan.schedule.orders_first and found.order:
+        plan, at, found = segmented.in_order(call, plan, at, found)
+    return (blocked if plan.schedule.block_width else segmented).reduce_at(call, plan, at, found)
 
 
 def _histogram(call: Run, plan: Plan, buffers: Buffers) -> int | None:

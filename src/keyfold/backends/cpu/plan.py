@@ -41,6 +41,7 @@ class Schedule:
     batches: int = 1  # that a task takes together
     transposed: bool = False  # the batch and column axes change places
     looks_ahead: bool = False  # slots are prefetched
+    orders_first: bool = False  # `gather` and the weights are copied into the order of the runs
     block_width: int = 0  # if gathered rows are reduced a block of columns at a time
 
 
@@ -355,13 +356,19 @@ def _plan_runs(spec: Spec, threads: int, reason: str) -> Plan:
         reasons.append(
             f"rows are gathered often, so {block} columns at a time are copied to stay in the cache"
         )
-    schedule = Schedule(threads, slices, 1, tile, lanes, batches, block_width=block)
+    schedule = Schedule(
+        threads, slices, 1, tile, lanes, batches, orders_first=_is_by_entry(spec), block_width=block
+    )
     return Plan(spec, "runs", Order(1, piece_length, single=sums_in_single(spec)), schedule, tuple(reasons))
 
 
+def _is_by_entry(spec: Spec) -> bool:
+    """Whether it gathers, and all that it needs of an entry is its row and at most a weight a head."""
+    return bool(spec.gather) and not (spec.return_arg or (spec.weights and spec.weights.column))
+
+
 def _block_width(spec: Spec, itemsize: int) -> int:
-    per_entry = spec.weights is None or spec.weights.column == 0
-    if not (spec.gather and per_entry and spec.batch == 1) or spec.return_arg:
+    if not _is_by_entry(spec) or spec.batch != 1:
         return 0
     column_bytes = spec.rows * itemsize
     if spec.width * column_bytes <= LAST_CACHE_BYTES or spec.entries < tuning.READS_PER_ROW * spec.rows:

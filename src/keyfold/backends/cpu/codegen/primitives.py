@@ -80,11 +80,14 @@ def prefetch(builder: Any, given: Any, address: Any) -> None:
     )
 
 
-def line_prefetcher(name: str) -> Callable[..., Any]:
-    """A primitive `(record, address)` that asks for `record.variant.<name>` bytes, with no loop."""
+def line_prefetcher(name: str, first: int = 0, step: int = 1) -> Callable[..., Any]:
+    """A primitive `(record, address)` that asks for `record.variant.<name>` bytes, with no loop.
+
+    `first` and `step` choose among their lines.
+    """
 
     def ask(builder: Any, given: Any, record: Any, address: Any) -> None:
-        for offset in range(0, getattr(given[0].variant, name), LINE):
+        for offset in range(first * LINE, getattr(given[0].variant, name), step * LINE):
             prefetch(builder, (), builder.add(address, WORD(offset)))
 
     return primitive(types.none)(ask)

@@ -29,7 +29,6 @@ class Status:
     workers: int = 0
     bad: int = 0
     highest: int = -1  # key seen
-    long_runs: int = 0  # there are some, left for the next kernel
     overflowed: int = 0  # the processor says so of some operation
     needs_redo: int = 0  # a sum in single precision is not finite, and there is no kernel to redo it
 
@@ -105,7 +104,6 @@ class Variant(NamedTuple):
     knows_hits: bool = False  # the kernel tells `write` how many terms there were
     order: Access | None = None  # the entry at each sorted position
     gather: Access | None = None
-    gather_is_sorted: bool = False  # it has the row at each sorted position, not of each entry
     lists_keys: bool = False  # only some outputs have a run, and `runs.outputs` says which
     elementwise: bool = False  # each column has keys of its own
     wide: bool = False  # a row is more than one vector
@@ -230,6 +228,8 @@ class Runs:
     piece_length: int = 0
     lookahead: int = 0
     asks_until: int = 0  # the position from which no later row is asked for
+    asks_for_all: int = 0  # its lines, where from a cache every other one brings its neighbour in time
+    long: int = 0  # the kernel for long runs, if there are any
     strip: int = 0  # the columns that are reduced at a time; the job's width counts such strips
     wider_strips: int = 0  # how many, at the front, have one more
 

@@ -34,17 +34,17 @@ from keyfold.backends.cpu.kernels.states import (
     widened,
     write,
 )
-from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
+from keyfold.backends.cpu.kernels.tasks import new_cursor, note_highest, place_cursor
 from keyfold.core.reductions import FLOAT32_TERMS
 
 _order = integer_reader("order")
 _gather = integer_reader("gather")
-_prefetch_src = line_prefetcher("src_bytes")
+_prefetch_even_lines, _prefetch_odd_lines = (line_prefetcher("src_bytes", first, 2) for first in (0, 1))
 OUTPUTS_AHEAD = 8
 
 
 @rolled
-def reduce_short_runs(job: Job, task: int, worker: int) -> int:
+def reduce_runs(job: Job, task: int, worker: int) -> int:
     variant = job.variant
     cursor = new_cursor()
     low = place_cursor(job, cursor, task) * job.split.slice_length
@@ -53,14 +53,17 @@ def reduce_short_runs(job: Job, task: int, worker: int) -> int:
         range(cursor.batch, min(cursor.batch + job.split.batches, job.batch)) if variant.wide else range(1)
     )
     run, last = _first_run_from(job, low), _first_run_from(job, low + job.split.slice_length)
-    starts = words_at(job.runs.starts)
+    starts, cursor.first = words_at(job.runs.starts), low
+    if job.runs.long and run:  # which may reach into this slice
+        call(job.runs.long, job, cursor, run - 1, worker)
     stop = clamp(starts[run], job.runs.positions)
     while run < last:
         start, stop = stop, clamp(starts[run + 1], job.runs.positions)
         key = words_at(job.runs.outputs)[run] if variant.lists_keys else run
         if rarely(not within(stop - start - 1, FLOAT32_TERMS)):
             if stop > start:
-                job.status.long_runs = 1
+                if job.runs.long:
+                    call(job.runs.long, job, cursor, run, worker)
             elif job.out.address != job.base.address:
                 for head in heads:
                     for strip in strips:
@@ -85,34 +88,28 @@ def reduce_short_runs(job: Job, task: int, worker: int) -> int:
 
 
 @rolled
-def reduce_long_runs(job: Job, task: int, worker: int) -> int:
-    cursor, piece_length = new_cursor(), job.runs.piece_length
-    low = place_cursor(job, cursor, task) * job.split.slice_length
-    high = low + job.split.slice_length
-    run, end = max(_first_run_from(job, low) - 1, 0), _first_run_from(job, high)
-    while run < end:
-        run = _next_long_run(job, run, end - 1, FLOAT32_TERMS) + 1
-        start, stop, key = _run(job, run - 1)
-        if stop - start <= FLOAT32_TERMS:
-            continue
-        # The pieces that start in this slice.
-        begin = start if start >= low else low + (start - low) % piece_length
-        for first in range(begin, min(stop, high + (start - high) % piece_length), FLOAT32_TERMS):
-            table = _table_of(job, start, stop - start, first, worker)
-            opens = 0 if (first - start) % piece_length else 1
+def reduce_long_run(job: Job, cursor: Cursor, run: int, worker: int) -> int:
+    """Those of its pieces that start in the task's slice, if it is long."""
+    piece_length, low, high = job.runs.piece_length, cursor.first, cursor.first + job.split.slice_length
+    start, stop, key = _run(job, run)
+    if stop - start <= FLOAT32_TERMS:
+        return 0
+    piece = start if start >= low else low + (start - low) % piece_length
+    while piece < min(stop, high):
+        table = _table_of(job, start, stop - start, piece, worker)
+        for first in range(piece, min(piece + piece_length, stop), FLOAT32_TERMS):
+            last, opens = min(first + FLOAT32_TERMS, stop), 1 if first == piece else 0
             for head in range(cursor.batch, min(cursor.batch + job.split.batches, job.batch)):
                 for strip in range(cursor.column, cursor.column + cursor.columns):
                     left, right = _edge(job, strip), _edge(job, strip + 1)
-                    last = min(first + FLOAT32_TERMS, stop)
                     state = _short_chunk(job, head, first, last, left, right)
                     if rarely(needs_redo(job, state)):
                         _redo(job, head, first, last, left, right, key, table, opens)
                         continue
                     merge_into(job, table, head * job.tables.pitch + left, right - left, opens, state)
-        if stop - start > piece_length:
-            job.status.long_runs = 1
-        elif start >= low:
-            _finish_run(job, cursor, start, stop - start, key, worker)
+        piece += piece_length
+    if stop - start <= piece_length and start >= low:
+        _finish_run(job, cursor, start, stop - start, key, worker)
     return 0
 
 
@@ -132,7 +129,7 @@ def merge_pieces(job: Job, task: int, worker: int) -> int:
 def redo_chunk(
     job: Job, batch: int, start: int, stop: int, left: int, right: int, key: int, table: int, opens: int
 ) -> int:
-    """What the two kernels above do with a chunk. It goes to the `table`, if there is one."""
+    """What the first two kernels do with a chunk. It goes to the `table`, if there is one."""
     short = _short_chunk(job, batch, start, stop, left, right)
     if job.variant.is_flagged and not needs_redo(job, short):
         state = widened(job, short)
@@ -189,8 +186,7 @@ def _chunk(job: Job, batch: int, start: int, stop: int, column: int, right: int,
 @inline
 def _add(job: Job, batch: int, position: int, column: int, right: int, state: Any) -> Any:
     entry = _entry(job, position)
-    row = _row(job, position if job.variant.gather_is_sorted else entry)
-    return add_term(job, batch, entry, row, column, right - column, state)
+    return add_term(job, batch, entry, _row(job, entry), column, right - column, state)
 
 
 @inline
@@ -278,28 +274,28 @@ def _prefetch_term(job: Job, batch: int, position: int, column: int, right: int)
     """Ask for the same columns of a later row, and for what will be needed to find the row after that."""
     variant = job.variant
     runs = job.runs
-    row = position + runs.lookahead
-    if variant.ordered or variant.gathers:
-        if variant.ordered and not variant.gather_is_sorted:
-            row = _entry(job, row)
-        if variant.gathers:
-            row = _gathered(job, row)
+    row = _entry(job, position + runs.lookahead)
+    if variant.gathers:
+        row = _gathered(job, row)
     address = job.src.address + batch * job.src.batch + row * job.src.entry + column * job.src.column
-    _prefetch_src(job, address)
-    if variant.ordered or variant.gathers or not variant.src_bytes:  # rows seldom start on a line
-        prefetch(address + (right - column - 1) * job.src.column)
+    _prefetch_even_lines(job, address)
+    if runs.asks_for_all or not variant.src_bytes:
+        _prefetch_odd_lines(job, address)
+        if variant.ordered or variant.gathers or not variant.src_bytes:  # rows seldom start on a line
+            prefetch(address + (right - column - 1) * job.src.column)
     if variant.ordered and (variant.gathers or variant.weighted):
         entry = _order(job, runs.order, (position + 2 * runs.lookahead) * variant.order_bytes)
-        if variant.gathers and not variant.gather_is_sorted:
+        if variant.gathers:
             prefetch(job.gather.values.address + entry * job.gather.values.entry)
         if variant.weighted:
             prefetch(job.weights.address + batch * job.weights.batch + entry * job.weights.entry)
 
 
-def find_long_runs(job: Job, task: int, worker: int) -> int:
+def find_longest_run(job: Job, task: int, worker: int) -> int:
     starts, share, longest = words_at(job.runs.starts), job.runs.count // job.status.tasks + 1, 0
     for run in range(task * share, min(task * share + share, job.runs.count)):
-        longest = max(longest, starts[run + 1] - starts[run])
-    if longest > FLOAT32_TERMS:
-        job.status.long_runs = 1
+        longest = max(
+            longest, clamp(starts[run + 1], job.runs.positions) - clamp(starts[run], job.runs.positions)
+        )
+    note_highest(job.status, longest)
     return 0

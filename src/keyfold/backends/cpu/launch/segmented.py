@@ -3,23 +3,41 @@
 from dataclasses import replace
 
 from keyfold.backends.cpu.codegen.jit import compiled
+from keyfold.backends.cpu.codegen.machine import REGISTER_BYTES
 from keyfold.backends.cpu.codegen.memory import Access, Cover
 from keyfold.backends.cpu.kernels import segmented as kernels
-from keyfold.backends.cpu.kernels.jobs import Reader
+from keyfold.backends.cpu.kernels.jobs import Job, Reader
 from keyfold.backends.cpu.launch.index import reading
 from keyfold.backends.cpu.launch.job import Run, sliced, strided
-from keyfold.backends.cpu.launch.output import Addresses, Output, addresses_of, tables_of, terms_variant
+from keyfold.backends.cpu.launch.output import Addresses, Output, tables_of, terms_variant
 from keyfold.backends.cpu.launch.sort import Found
+from keyfold.backends.cpu.launch.take import reordered
 from keyfold.backends.cpu.plan import Plan, flagged_type, short_state_bytes, threads_for
 from keyfold.backends.cpu.tuning import FAR_CACHE_BYTES, LOOKAHEAD_BYTES, UNASKED_BYTES
 from keyfold.core.dtypes import FLOAT64, position_type
 from keyfold.core.reductions import FLOAT32_TERMS
-from keyfold.core.spec import Buffers, Spec
+from keyfold.core.spec import Operand, Spec, flat
 from keyfold.prepared.symbols import ceil_div, greatest, least, power_below, power_of_two
 
 
-def reduce(call: Run, plan: Plan, buffers: Buffers, found: Found) -> None:
-    reduce_at(call, plan, addresses_of(call, plan.spec, buffers), found)
+def in_order(call: Run, plan: Plan, at: Addresses, found: Found) -> tuple[Plan, Addresses, Found]:
+    """The same gather, with its rows and weights copied into the order of the runs."""
+    spec, order = plan.spec, found.order
+    assert spec.gather and order
+
+    def ordered(values: Operand, address: int, heads: int = 1) -> tuple[Operand, int]:
+        return reordered(call, values, address, order, found.runs.order, spec.entries, heads)
+
+    rows, weights = flat(spec.gather.operand.dtype), spec.weights
+    if found.sorted_rows:
+        at = at._replace(gather=found.sorted_rows)
+    else:
+        at = at._replace(gather=ordered(spec.gather.operand._replace(batch=0), at.gather)[1])
+    if weights and weights.entry:
+        weights, address = ordered(weights, at.weights, spec.batch if weights.batch else 1)
+        at = at._replace(weights=address)
+    spec = replace(spec, gather=spec.gather._replace(operand=rows), weights=weights)
+    return replace(plan, spec=spec), at, Found(found.runs, None, found.are_all)
 
 
 def reduce_at(call: Run, plan: Plan, at: Addresses, found: Found) -> None:
@@ -44,7 +62,6 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
         flagged=flagged_type(spec),
         # The processor's own prefetcher keeps up with short rows in order, at no cost for each.
         looks_ahead=bool(found.order or spec.gather) or abs(spec.src.entry) > 32,
-        gather_is_sorted=bool(found.sorted_rows),
         gather=spec.gather and reading(spec.gather).values,
     )
     tile_strips = ceil_div(schedule.tile_width, schedule.lanes)
@@ -57,10 +74,11 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
         "piece_length": piece_length,
         "lookahead": (lookahead := _lookahead(spec)),
         "asks_until": lookahead and spec.entries - 2 * lookahead,
+        "asks_for_all": _source_bytes(spec) > FAR_CACHE_BYTES,
         "strip": strip,
         "wider_strips": wider_strips,
     }
-    rows = Reader(values=strided(spec.gather and spec.gather.operand, found.sorted_rows or at.gather))
+    rows = Reader(values=strided(spec.gather and spec.gather.operand, at.gather))
     job = output.job(split=split, runs=replace(found.runs, positions=spec.entries, **shape), gather=rows)
     job.width, tasks = strips, ceil_div(spec.batch, schedule.batches) * tiles * split.slices
 
@@ -71,36 +89,40 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
     )
     if (terms.single or terms.flagged) and redoes:
         job.stage = compiled(kernels.redo_chunk, short._replace(flagged=terms.flagged and FLOAT64))
+    longest, pieces = _longest_run(call, spec, job), spec.entries // piece_length
+    if longest > FLOAT32_TERMS:  # else its kernels are not compiled
+        job.runs.long = compiled(kernels.reduce_long_run, terms)
+        job.finish = output.finisher(terms, spec.width)
+        job.tables = tables_of(terms, spec.batch * spec.width, spec.width)
+        job.tables.address = call.scratch(job.tables.bytes * (2 * (pieces + 1) + threads))
+    done = call.write(call.job(kernels.reduce_runs, short, tasks, threads, job))
+    if terms.single and not redoes and call.status(done, "needs_redo"):
+        return False
+    if longest > piece_length:
+        count = threads_for(job.tables.bytes * pieces + 8 * job.runs.count, threads)
+        call.write(call.job(kernels.merge_pieces, None, tasks, count, job))
+    return True
 
-    def needs_redo(done: int) -> bool:
-        return terms.single and not redoes and bool(call.status(done, "needs_redo"))
 
-    done = call.write(call.job(kernels.reduce_short_runs, short, tasks, threads, job))
-    if needs_redo(done) or spec.entries <= FLOAT32_TERMS:
-        return not needs_redo(done)
-    if spec.in_place:  # nothing has run yet
-        count = threads_for(8 * least(spec.size, spec.entries), threads)
-        done = call.launch(call.job(kernels.find_long_runs, None, count, count, job))
-    if not call.status(done, "long_runs"):
-        return True
-    job.tables, job.finish = (
-        tables_of(terms, spec.batch * spec.width, spec.width),
-        output.finisher(terms, spec.width),
-    )
-    job.tables.address = call.scratch(job.tables.bytes * (2 * (spec.entries // piece_length + 1) + threads))
-    done = call.write(call.job(kernels.reduce_long_runs, terms, tasks, threads, job))
-    if spec.in_place or call.status(done, "long_runs"):
-        call.write(call.job(kernels.merge_pieces, None, tasks, threads, job))
-    return not needs_redo(done)
+def _longest_run(call: Run, spec: Spec, job: Job) -> int:
+    """Its length, or among few entries a bound on it."""
+    if spec.entries <= FLOAT32_TERMS:
+        return spec.entries
+    count = threads_for(8 * job.runs.count, call.threads)
+    return call.status(call.launch(call.job(kernels.find_longest_run, None, count, count, job)), "highest")
+
+
+def _source_bytes(spec: Spec) -> int:
+    assert spec.src
+    return spec.batch * spec.rows * spec.width * spec.src.dtype.itemsize
 
 
 def _lookahead(spec: Spec) -> int:
     """How many rows ahead to prefetch."""
-    assert spec.src
-    row_bytes = spec.width * spec.src.dtype.itemsize
-    if (source_bytes := spec.batch * spec.rows * row_bytes) <= UNASKED_BYTES:
+    if (source_bytes := _source_bytes(spec)) <= UNASKED_BYTES:
         return 0
-    return least(greatest(LOOKAHEAD_BYTES // row_bytes, 8), 16 if source_bytes <= FAR_CACHE_BYTES else 64)
+    rows = LOOKAHEAD_BYTES * spec.batch * spec.rows // source_bytes
+    return least(greatest(rows, 8), 16 if source_bytes <= FAR_CACHE_BYTES else 64)
 
 
 def _vectors_for(spec: Spec, narrowest: int, widest: int) -> tuple[int, Cover | None]:
@@ -108,5 +130,5 @@ def _vectors_for(spec: Spec, narrowest: int, widest: int) -> tuple[int, Cover | 
     lanes = int(power_of_two(widest))
     if narrowest == lanes:
         return lanes, None
-    piece = int(least(power_below(narrowest), 64 // short_state_bytes(spec)))
+    piece = int(least(power_below(narrowest), REGISTER_BYTES // 8 // short_state_bytes(spec)))
     return lanes, Cover(int(ceil_div(widest, piece)), piece)

@@ -11,7 +11,7 @@ from keyfold.backends.cpu.kernels import hashing, scan, sort
 from keyfold.backends.cpu.kernels.jobs import Job, Runs, Strided, Tables
 from keyfold.backends.cpu.launch.index import check, reader, readers_of, reading, rules
 from keyfold.backends.cpu.launch.job import Run, sliced
-from keyfold.backends.cpu.launch.take import reorder
+from keyfold.backends.cpu.launch.take import reordered
 from keyfold.backends.cpu.plan import Plan, is_in_order, is_sparse, plan_sort, slices_for, threads_for
 from keyfold.core.dtypes import DType, position_type
 from keyfold.core.spec import Buffers, Spec, flat
@@ -39,7 +39,7 @@ def known_runs(call: Run, plan: Plan, buffers: Buffers) -> Found | None:
     if not spec.groups:
         return _scanned(call, spec, lib.address(buffers.indices[0]))
     order, rows = spec.groups.order, 0
-    if order and spec.gather_is_groups:
+    if order and spec.gather_is_groups and plan.schedule.orders_first:
         rows = lib.address(lib.step(_sorted_rows, buffers.groups, buffers.gather_groups, buffers.gather))
     return Found(runs_of_groups(spec, buffers), order, spec.groups.count == spec.size, rows)
 
@@ -65,7 +65,7 @@ def _sorted_rows(groups: Groups, gather: Groups, rows: Array) -> Array:
         dtype, call = lib.dtype_of(rows), Run(lib.device_of(rows))
         ordered = lib.empty(rows, rows.shape, dtype)
         order = lib.dtype_of(groups._order), lib.address(groups._order)
-        reorder(call, flat(dtype), lib.address(rows), *order, len(rows), lib.address(ordered))
+        reordered(call, flat(dtype), lib.address(rows), *order, len(rows), to=lib.address(ordered))
         known.setdefault(gather, ordered)
     return known[gather]
 

@@ -43,11 +43,19 @@ def take(call: Run, plan: Plan, buffers: Buffers) -> None:
     )
 
 
-def reorder(call: Run, values: Operand, start: int, order: DType, places: int, count: int, to: int) -> None:
-    """Put `count` values, one for each entry, in the order of the runs."""
-    index = IndexSpec(flat(order), count, strict=False)
-    spec = Spec("take", None, 1, count, 1, (index,), count, flat(values.dtype), values.dtype, values)
+def reordered(
+    call: Run, values: Operand, start: int, order: DType, places: int, count: int, heads: int = 1, to: int = 0
+) -> tuple[Operand, int]:
+    """`count` values for each of the `heads`, in the order of the runs: their layout, and where they lie."""
+    size, index = values.dtype.itemsize, IndexSpec(flat(order), count, strict=False)
+    out, src = (
+        Operand(values.dtype, 0, heads * size, size),
+        values._replace(batch=0, column=values.batch or size),
+    )
+    spec = Spec("take", None, 1, count, heads, (index,), count, out, values.dtype, src)
+    to = to or call.scratch(count * out.entry)
     _take(call, plan_take(spec, call.threads), [reader(index, places)], start, to)
+    return out._replace(batch=size if values.batch else 0, column=0), to
 
 
 def _take(call: Run, plan: Plan, readers: list[Reader], start: int, to: int) -> None:
