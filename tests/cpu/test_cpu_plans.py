@@ -29,6 +29,12 @@ def _elements_plan(entries, width, size, reduce="sum", dtype="float32"):
     return kf.explain(kf.scatter_reduce_, _untouched((size, width), dtype), 0, index, src, reduce).plan
 
 
+@pytest.mark.parametrize(("size", "strategy"), [(100, "slices"), (500_000, "runs")])
+def test_narrow_grouped_rows_are_streamed_unless_the_table_is_large(size, strategy):
+    groups = kf.group(np.arange(500_000) % size)
+    assert kf.explain(kf.aggregate, _untouched((500_000, 16)), groups).plan.strategy == strategy
+
+
 lengths = st.floats(0, 20).map(lambda power: int(2**power))
 
 

@@ -16,6 +16,7 @@ from keyfold.bench.workloads import (
     everyday,
     graphs,
     group_by,
+    group_once,
     programs,
     row_peers,  # noqa: F401  (it enters the peers of Rows)
 )
@@ -281,6 +282,7 @@ FAMILIES = (
     Family("Graphs", graphs.cases),
     Family("Group by", group_by.cases),
     Family("Statistics", group_by.statistics),
+    Family("Group once", group_once.cases),
     Family("Programs", programs.cases),
     Family("torch_scatter", _stand_in),
     Family("Dask", _dask),

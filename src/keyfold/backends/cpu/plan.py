@@ -205,6 +205,23 @@ def sums_in_single(spec: Spec) -> bool:
     return is_single and spec.fibers == 1 and _row_bytes(spec) > tuning.NARROW_ROW_BYTES
 
 
+def _has_cheap_runs(spec: Spec) -> bool:
+    """Whether reading rows in the order of their groups beats streaming them into a table."""
+    row_bytes, far = _row_bytes(spec), tuning.FAR_CACHE_BYTES
+    if row_bytes > tuning.NARROW_ROW_BYTES:
+        return True
+    # Out of order, a narrow row costs a whole cache line, unless the lines are in a cache already.
+    if row_bytes < 16 or (row_bytes < tuning.NARROW_ROW_BYTES and row_bytes * spec.rows > far):
+        return False
+    if spec.gather or row_bytes * spec.rows <= tuning.NEAR_CACHE_BYTES:
+        return True
+    deviates = REDUCTIONS[spec.reduce].deviates  # then a slot has four planes
+    table_bytes = spec.size * spec.width * (32 if deviates else 8)
+    if 2 * row_bytes * spec.rows <= far:
+        return table_bytes > tuning.FIRST_CACHE_BYTES
+    return table_bytes > (tuning.NEAR_CACHE_BYTES if deviates else far)
+
+
 def _choose(spec: Spec, valid: set[str]) -> tuple[str, str]:
     if valid == {"direct"} or (spec.entries == 1 and not sums_in_single(spec)):
         return "direct", "no output has terms to combine, so each is written as it comes"
@@ -212,11 +229,7 @@ def _choose(spec: Spec, valid: set[str]) -> tuple[str, str]:
     if "runs" in valid:
         if is_in_order(spec) and not sparse:
             return "runs", "the entries are in order, so each run is reduced in registers and written once"
-        # Out of order, a narrow row costs a whole cache line, unless the lines are in a cache already.
-        is_cheap = row_bytes >= narrow or (
-            row_bytes >= 16 and row_bytes * spec.rows <= tuning.FAR_CACHE_BYTES
-        )
-        if spec.groups and is_cheap and not sparse:
+        if spec.groups and _has_cheap_runs(spec) and not sparse:
             return "runs", "the index is grouped, so each run is reduced in registers and written once"
         if row_bytes > narrow:
             return "runs", f"rows are over {narrow} bytes, so sorting them costs less than a table"

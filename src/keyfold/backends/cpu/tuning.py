@@ -10,6 +10,8 @@ NARROW_ROW_BYTES = 64
 CACHED_TABLE_BYTES = 512 << 10
 # Among so few keys a term often waits for the one before it; replicas of this still fit the first cache.
 TINY_TABLE_BYTES = 2 << 10
+# A table of this size stays in the first cache, and updating it beats fetching rows out of order.
+FIRST_CACHE_BYTES = 32 << 10
 # Beyond this, a table is in the last cache or in memory, and its slots are worth asking for early.
 NEAR_CACHE_BYTES = 1 << 20
 # What a last cache may be taken to hold. It is a constant because strategies, and so bits, depend on it.
