@@ -74,7 +74,7 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
         "piece_length": piece_length,
         "lookahead": (lookahead := _lookahead(spec)),
         "asks_until": lookahead and spec.entries - 2 * lookahead,
-        "asks_for_all": _source_bytes(spec) > FAR_CACHE_BYTES,
+        "asks_for_all": not _is_cached(spec),
         "strip": strip,
         "wider_strips": wider_strips,
     }
@@ -117,12 +117,17 @@ def _source_bytes(spec: Spec) -> int:
     return spec.batch * spec.rows * spec.width * spec.src.dtype.itemsize
 
 
+def _is_cached(spec: Spec) -> bool:
+    """Rows that are gathered are read many times. Any others may well come from memory."""
+    return bool(spec.gather) and _source_bytes(spec) <= FAR_CACHE_BYTES
+
+
 def _lookahead(spec: Spec) -> int:
     """How many rows ahead to prefetch."""
     if (source_bytes := _source_bytes(spec)) <= UNASKED_BYTES:
         return 0
-    rows = LOOKAHEAD_BYTES * spec.batch * spec.rows // source_bytes
-    return least(greatest(rows, 8), 16 if source_bytes <= FAR_CACHE_BYTES else 64)
+    rows = LOOKAHEAD_BYTES // (source_bytes // (spec.batch * spec.rows))
+    return least(greatest(rows, 8), 16 if _is_cached(spec) else 64)
 
 
 def _vectors_for(spec: Spec, narrowest: int, widest: int) -> tuple[int, Cover | None]:
