@@ -17,7 +17,7 @@ NEAR_CACHE_BYTES = 1 << 20
 # What a last cache may be taken to hold. It is a constant because strategies, and so bits, depend on it.
 FAR_CACHE_BYTES = 16 << 20
 # Rows are asked for this far ahead: what memory delivers to a core in the time of a few misses.
-LOOKAHEAD_BYTES = 12 << 10
+LOOKAHEAD_BYTES = 8 << 10
 # The rows of so small a source are in some cache, and asking for them costs more than waiting.
 UNASKED_BYTES = 512 << 10
 # From this many entries on, a pass to find a histogram's length costs more than a sample and spare bins.

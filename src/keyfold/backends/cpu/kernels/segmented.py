@@ -12,6 +12,7 @@ from typing import Any
 
 from keyfold.backends.cpu.codegen.flags import clear_flags
 from keyfold.backends.cpu.codegen.jit import inline, rolled, shared
+from keyfold.backends.cpu.codegen.machine import LINE
 from keyfold.backends.cpu.codegen.primitives import (
     call,
     clamp,
@@ -281,7 +282,9 @@ def _prefetch_term(job: Job, batch: int, position: int, column: int, right: int)
     _prefetch_even_lines(job, address)
     if runs.asks_for_all or not variant.src_bytes:
         _prefetch_odd_lines(job, address)
-        if variant.ordered or variant.gathers or not variant.src_bytes:  # rows seldom start on a line
+        # Asking twice for a line takes as long as asking for another.
+        straddles = (job.src.address | job.src.entry) & LINE - 1
+        if not variant.src_bytes or ((variant.ordered or variant.gathers) and straddles):
             prefetch(address + (right - column - 1) * job.src.column)
     if variant.ordered and (variant.gathers or variant.weighted):
         entry = _order(job, runs.order, (position + 2 * runs.lookahead) * variant.order_bytes)
