@@ -127,12 +127,16 @@ def _drops_nothing(index: Index) -> bool:
 
 
 def _entries_held(groups: Groups) -> int:
-    offsets = groups._offsets.numpy()
-    return int(offsets[-1] - offsets[0])
+    if "entries held" not in groups._derived:
+        groups._derived["entries held"] = int(groups._offsets[-1] - groups._offsets[0])
+    return groups._derived["entries held"]
 
 
 def _group_sizes(groups: Groups, least: int) -> Tensor:
-    return groups._offsets.diff().clamp_(min=least)
+    if (name := f"sizes from {least}") not in groups._derived:
+        with torch.inference_mode(False):  # a later pass may have to save them
+            groups._derived[name] = groups._offsets.diff().clamp(min=least)
+    return groups._derived[name]
 
 
 def is_kept(index: Index, dim: int, rank: int) -> Tensor:
