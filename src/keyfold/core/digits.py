@@ -1,4 +1,4 @@
-"""Exact arithmetic on arrays, in integers alone, so that any device can do it.
+"""Exact arithmetic on arrays, with no floating type but that of the terms, so that any device can do it.
 
 A number is a sum of digits, each worth `2**(DIGIT * place)`. Digits of one place add up exactly in int64, and
 so in any order. Only their total is rounded.
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from keyfold.arrays import Array, library
-from keyfold.core.dtypes import BOOL, FLOAT64, INT64, DType, integer_like
+from keyfold.core.dtypes import BOOL, FLOAT64, INT32, INT64, DType, integer_like
 
 DIGIT = 26  # bits; that leaves room to add, and to divide by, 2**36 terms
 _MASK = (1 << DIGIT) - 1
@@ -34,6 +34,42 @@ class Terms(NamedTuple):
     def digits(self, place: int) -> Array:
         shift = self.exponent - DIGIT * place
         return (self.magnitude >> (-shift).clip(0, 63) << shift.clip(0, DIGIT) & _MASK) * self.sign
+
+
+class NearTerms(NamedTuple):
+    """Finite terms of so narrow a range that scaling overflows none. That takes far fewer operations."""
+
+    values: Array
+    span: range
+    special: None = None
+
+    def places(self) -> range:
+        return self.span
+
+    def digits(self, place: int) -> Array:
+        lib = library(self.values)
+        if place not in self.span:
+            return lib.full(self.values, self.values.shape, 0, INT32)
+        scaled = self.values * 2.0 ** (-DIGIT * place - DIGIT)
+        if place + 1 in self.span:
+            scaled -= lib.xp.trunc(scaled)
+        scaled *= 2.0**DIGIT
+        return lib.cast(scaled, INT32)  # which truncates
+
+
+def near(values: Array) -> NearTerms | None:
+    """The range is read from the bits, since a thread may be set to take subnormal numbers for 0."""
+    lib = library(values)
+    dtype = lib.dtype_of(values)
+    bias, fraction, mask = _bias(dtype), dtype.digits - 1, (1 << 8 * dtype.itemsize - 1) - 1
+    if 0 in values.shape:
+        return None
+    magnitudes = lib.reinterpret(values, integer_like(dtype)) & mask
+    highest = (int(magnitudes.max()) >> fraction) - bias
+    lowest = (int((magnitudes - 1 & mask).min()) + 1 >> fraction) - bias - fraction
+    if not -bias + DIGIT < lowest < highest < min(bias, lowest + bias) - DIGIT:
+        return None
+    return NearTerms(values, range(lowest // DIGIT, highest // DIGIT + 1))
 
 
 def _bias(dtype: DType) -> int:

@@ -210,7 +210,7 @@ def _parts(problem: Scatter) -> Array:
     return lib.xp.stack(parts, -1)
 
 
-def _exact_terms(problem: Scatter) -> digits.Terms:
+def _exact_terms(problem: Scatter) -> digits.Terms | digits.NearTerms:
     lib, term = library(problem.src), term_of(problem)
     xp, weights = lib.xp, problem.weights
     if term.kind != "c":
@@ -221,7 +221,7 @@ def _exact_terms(problem: Scatter) -> digits.Terms:
         dropped = problem.omit_nan and xp.isnan(values).any(-1)[..., None]
     if dropped is not False:
         values, weights = (None if each is None else xp.where(dropped, 0, each) for each in (values, weights))
-    return digits.split(values, weights)
+    return (weights is None and digits.near(values)) or digits.split(values, weights)
 
 
 @np.errstate(all="ignore")
@@ -288,9 +288,13 @@ def finished(solve: Solver, like: Scatter, state: State) -> Array:
     if is_exact_sum(like):
         like = replace(like, target=replace(like.target, shape=state[places[0]].shape[: counts.ndim]))
         sums = ((place, state.get(place, 0)) for place in range(min(places), max(places) + 1))
-        out = exactly_rounded(
-            {name: state[name] for name in {"rises", "falls"} & {*state}}, sums, counts, like
-        )
+        specials = {name: state[name] for name in {"rises", "falls"} & {*state}}
+        if specials or facts.divides or not _are_floats(state, places, result):
+            out = exactly_rounded(specials, sums, counts, like)
+        else:
+            out = _proved(
+                solve, [lib.cast(state[p], FLOAT64) * 2.0 ** (digits.DIGIT * p) for p in places], result
+            )
     elif facts.counts or facts.by_position:
         out = lib.cast(state.get("total", counts), result)
     elif facts.deviates:
@@ -303,6 +307,25 @@ def finished(solve: Solver, like: Scatter, state: State) -> Array:
     else:
         out = _across(solve, _factors(state, facts.divides), facts.merge, result)
     return moved(partial(lib.xp.where, counts > 0), out, lib.scalar(out, fill, result))
+
+
+def _are_floats(state: State, places: list[int], result: DType) -> bool:
+    """Whether each sum of digits, at its place, is a normal float64 on a device that proves sums of them."""
+    lib, counts = library(state["count"]), state["count"]
+    backend = backends.select(lib.device_type(counts))
+    if (
+        result.kind == "c"
+        or 0 in counts.shape
+        or not (backend and backend.has_shortcuts(lib.device_of(counts)))
+    ):
+        return False
+    return int(counts.max()) < 1 << FLOAT64.digits - digits.DIGIT and all(abs(place) < 36 for place in places)
+
+
+def _proved(solve: Solver, parts: list[Array], result: DType) -> Array:
+    """Their exact sum by the fast pass, which rounds far sooner than integer arithmetic."""
+    terms, target = _stacked(parts, "sum"), Fresh((1, *parts[0].shape), result, 0)
+    return solve(replace(terms, target=target, index=replace(terms.index, exact=True), include_self=False))[0]
 
 
 def _factors(state: State, divides: bool) -> list[Array]:
