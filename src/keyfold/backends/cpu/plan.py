@@ -285,7 +285,7 @@ def _plan_table(spec: Spec, threads: int, strategy: str, reason: str) -> Plan:
     keys = spec.entries if strategy == "hash" else spec.size // owners
     slots = keys * (spec.width if strategy == "direct" else tile)
     looks_ahead = slots * slot_bytes > tuning.NEAR_CACHE_BYTES and not (strategy == "hash" and elementwise)
-    schedule = Schedule(threads, slices, owners, tile, lanes, 1, transposed, looks_ahead)
+    schedule = Schedule(threads, slices, owners, tile, lanes, transposed=transposed, looks_ahead=looks_ahead)
     return Plan(spec, strategy, Order(fixed, 0, replicates), schedule, tuple(reasons))
 
 
@@ -339,20 +339,18 @@ def short_state_bytes(spec: Spec) -> int:
     return (spec.term if sums_in_single(spec) else flagged_type(spec) or wide).itemsize
 
 
-def _plan_runs(spec: Spec, threads: int, reason: str) -> Plan:
-    assert spec.src
+def _most_lanes(spec: Spec) -> int:
+    """Of a run's state that fit the registers."""
     planes = reducer_for(spec.reduce, spec.term, spec.return_arg).planes
     carries_error = spec.exact and not flagged_type(spec)
-    is_plain = not (spec.omit_nan or carries_error) and len(planes) == 1 + (spec.term.kind == "c")
-    lanes = _lanes_for(
-        spec,
-        spec.width,
-        min(REGISTER_BYTES // short_state_bytes(spec), 128)
-        if is_plain
-        else REGISTER_BYTES // 16
-        if spec.exact
-        else 16,
-    )
+    if spec.omit_nan or carries_error or len(planes) > 1 + (spec.term.kind == "c"):
+        return REGISTER_BYTES // 16 if spec.exact else 16
+    return min(REGISTER_BYTES // short_state_bytes(spec), 128)
+
+
+def _plan_runs(spec: Spec, threads: int, reason: str) -> Plan:
+    assert spec.src
+    lanes, is_plain = _lanes_for(spec, spec.width, _most_lanes(spec)), not (spec.omit_nan or spec.return_arg)
     if is_plain and sums_in_single(spec) and not _lies_apart(spec.src, spec.out, spec.base, spec.weights):
         # A sum needs few registers for its terms, so it may take half as many again to save a pass.
         lanes += lanes // 2 * (ceil_div(spec.width, lanes + lanes // 2) < ceil_div(spec.width, lanes))
@@ -410,5 +408,5 @@ def plan_take(spec: Spec, threads: int, tile: int = 1 << 16) -> Plan:
     independent = greatest(spec.batch * ceil_div(spec.width, tile), 1)
     slices = 1 if threads == 1 else ceil_div(slices_for(spec.terms, threads), independent)
     looks_ahead = spec.size * tile * itemsize > tuning.FAR_CACHE_BYTES  # the processor overlaps nearer misses
-    schedule = Schedule(threads, slices, 1, tile, lanes, 1, transposed, looks_ahead)
+    schedule = Schedule(threads, slices, 1, tile, lanes, transposed=transposed, looks_ahead=looks_ahead)
     return Plan(spec, "take", Order(), schedule, ("rows are copied in the order of the index",))
