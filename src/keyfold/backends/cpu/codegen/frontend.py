@@ -7,6 +7,7 @@ lifetimes and no wrappers, and a helper needs no machine code of its own.
 import copy
 import functools
 import importlib
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -65,7 +66,7 @@ def lower(function: Callable[..., Any], parameters: tuple[Any, ...], result: Any
     )
     library = _Library()
     with ConfigStack().enter(Flags()), target.push_code_library(library):
-        Lower(target, library, descriptor, code).lower()
+        _Lower(target, library, descriptor, code).lower()
     return Lowered(descriptor, library.modules)
 
 
@@ -94,6 +95,14 @@ def as_c_function(kernel: Lowered, name: str) -> Any:
         if not value.is_declaration and value.name != name:
             value.linkage = "internal"
     return module
+
+
+class _Lower(Lower):
+    def lower_block(self, block: Any) -> None:
+        """Without noting, for each statement, where an error would have come from."""
+        for statement in block.body:
+            self.loc = statement.loc
+            self.lower_inst(statement)
 
 
 class _Library:
@@ -186,4 +195,16 @@ def _specialised(function: Callable[..., Any], parameters: tuple[Any, ...]) -> A
             assignment.value = applied(assignment.value)
     code._definitions = build_definitions(code.blocks)
     dead_branch_prune(code, parameters)
+    for block in code.blocks.values():
+        _drop_truths(block)
     return code
+
+
+def _drop_truths(block: Any) -> None:
+    """Numba calls `bool` on each test, even of a branch that is gone. A branch converts its own."""
+    for place, statement in enumerate(block.body):
+        if isinstance(statement, ir.Assign) and re.fullmatch(r"\$?bool\d+", statement.target.name):
+            if isinstance(block.terminator, ir.Branch):
+                (block.terminator.cond,) = block.body[place + 1].value.args
+            del block.body[place : place + 2]
+            return
