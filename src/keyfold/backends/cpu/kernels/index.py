@@ -69,20 +69,20 @@ def read_index(reader: Reader, cursor: Cursor, into: int) -> int:
 @inline
 def _are_keys(reader: Reader, start: int, lines: int, length: int, step: int, into: int) -> bool:
     """Take the values as they stand if all are in range, which is far less work than the rules."""
-    last, signs, made = reader.size - 1, 0, new_block() if reader.variant.joins else into
+    outside, made = 0, new_block() if reader.variant.joins else into
     for line in range(lines):
         earlier, keys = words_at(into + 8 * line * length), words_at(made + 8 * line * length)
         for i in range(length):
             value = read_value(reader, start + line * reader.values.entry, i * step)
-            signs |= value | last - value
+            outside += not within(value, reader.size)
             if reader.variant.joins:
-                signs |= earlier[i]
-                value = earlier[i] * reader.radix + value * reader.weight
+                outside += earlier[i] < 0
+                value = earlier[i] * reader.radix + (value & -reader.weight)
             keys[i] = value
-    if reader.variant.joins and signs >= 0:
+    if reader.variant.joins and not outside:
         for i in range(lines * length):
             words_at(into)[i] = words_at(made)[i]
-    return signs >= 0
+    return not outside
 
 
 @shared

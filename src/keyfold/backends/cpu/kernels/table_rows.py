@@ -129,7 +129,10 @@ def stage(job: Job, cursor: Cursor) -> int:
                 keys[i] = clamp(key, owned) * pitch + column
             else:
                 spare = owned + 1 + ((picked[i] if staging.filters else i) & SPARE_ROWS - 1)
-                keys[i] = pick(key == hot, spare, clamp(key - low, owned)) * pitch
+                keys[i] = pick(key == hot, spare, clamp(key - low, owned))
+    if not (staging.direct or staging.hashes or staging.elementwise) and pitch != 1:
+        for i in range(rows):  # apart, since a vector of such products takes as long as all the rest
+            slots[i] *= pitch
     if staging.hashes:
         used, names = cursor.used, cursor.table + job.tables.hash_offset
         for i in range(lines * length):
