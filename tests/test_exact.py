@@ -156,6 +156,13 @@ def test_single_numbers_that_meet_in_a_slot(rng, dtype, size):
         )
 
 
+@pytest.mark.parametrize("width", [2, 3])
+def test_runs_of_rows_that_fill_half_a_register(rng, width):
+    src, offsets = hard(rng, (40, width), "bfloat16", "ties"), np.arange(0, 41, 4)
+    found = kf.aggregate(src, kf.segments(offsets), exact=True)
+    assert_same(found, rationals.aggregate(src, np.arange(40) // 4, "sum", 10))
+
+
 HARD = [1e30, 1, -1e30]
 
 

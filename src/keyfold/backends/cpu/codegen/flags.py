@@ -55,13 +55,12 @@ def clear_flags(builder: Any, given: Any) -> None:
     _barrier(builder)
 
 
-def has_rounded(builder: Any, results: Sequence[Vector] = ()) -> Vector:
-    """Whether any operation since `clear_flags` was inexact, up to all that was stored.
-
-    Each of the `results` that are not stored must fit a register.
-    """
-    joined = [functools.reduce(operator.or_, [each.bits() for each in results])] if results else []
-    _barrier(builder, *(each.view(results[0].dtype).value for each in joined))
+def has_rounded(builder: Any, results: Sequence[Vector]) -> Vector:
+    """Whether any operation since `clear_flags` was inexact, up to `results`, which each fit a register."""
+    joined = functools.reduce(operator.or_, [each.bits() for each in results]).view(results[0].dtype)
+    # LLVM has no register for a vector of 8 bytes, and would end the process.
+    is_half = joined.lanes * joined.dtype.itemsize == 8
+    _barrier(builder, builder.bitcast(joined.value, ir.DoubleType()) if is_half else joined.value)
     return Vector(
         builder, builder.icmp_unsigned("!=", builder.and_(_mode(builder), _INT(_INEXACT)), _INT(0)), BOOL
     )
