@@ -137,7 +137,7 @@ def _origin() -> str:
     files += [
         *(
             package / f"core/{name}.py"
-            for name in ("dtypes", "moments", "quantiles", "reductions", "softmax")
+            for name in ("dtypes", "moments", "proofs", "quantiles", "reductions", "softmax")
         ),
         *package.glob("prepared/*.py"),
     ]
