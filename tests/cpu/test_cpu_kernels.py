@@ -228,3 +228,9 @@ def test_runs_of_one_key_in_a_table_have_the_bits_of_any_other_path(rng, reduce,
     options = {"size": 900, "exact": exact, "ignore_index": -1}
     staged = kf.aggregate(src, index, reduce, gather=np.arange(20_000), **options)
     reference.check(kf.aggregate(src, index, reduce, **options), staged)
+
+
+def test_a_sparse_sum_that_overflows_on_the_way_adds_each_row_once():
+    src = np.float32([1, 3e38, 3e38, -3e38]).repeat(24).reshape(4, 24)
+    found = kf.aggregate(src, [5, 9, 9, 9], size=20_000)  # into zeros that nothing writes first
+    np.testing.assert_array_equal(found[[5, 9]], src[:2])

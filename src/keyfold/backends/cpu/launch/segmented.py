@@ -42,7 +42,8 @@ def in_order(call: Run, plan: Plan, at: Addresses, found: Found) -> tuple[Plan, 
 
 def reduce_at(call: Run, plan: Plan, at: Addresses, found: Found) -> None:
     # The kernel that redoes overflows is compiled only for data that need it, unless there is no way back.
-    if plan.spec.in_place or flagged_type(plan.spec) or not _attempt(call, plan, at, found, redoes=False):
+    is_final = plan.spec.in_place or plan.spec.zeroed or flagged_type(plan.spec)
+    if is_final or not _attempt(call, plan, at, found, redoes=False):
         _attempt(call, plan, at, found, redoes=True)
 
 
