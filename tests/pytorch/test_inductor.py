@@ -117,6 +117,18 @@ def test_a_target_and_two_weights_out_of_range_are_rounded_once(backend, exact):
     assert report.taken == {FUSED: 1}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_weights_do_not_overflow_where_the_terms_do_not(dtype):
+    def spread(x, w, i):
+        return zeros(x).index_add(0, i, x[i] / w), x.index_add(0, i, x[i] * w**-0.75 * w**-0.75)
+
+    least = torch.full((2, 1), torch.finfo(dtype).tiny / 16, dtype=dtype)
+    inputs = least.repeat(1, 2), least, torch.arange(2)
+    traced, expected = rewritten(spread, inputs), spread(*inputs)
+    with kf.accelerate():
+        assert_close(traced(*inputs), expected)
+
+
 def test_an_update_in_place_reads_its_inputs_as_they_were():
     target, index = torch.tensor([1.0, 0]), torch.tensor([0, 0, 1])
     with kf.accelerate():

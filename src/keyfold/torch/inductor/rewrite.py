@@ -134,7 +134,8 @@ def _factors(terms: Node, dim: int, most: int) -> tuple[Node, Rows, list[Factor]
 def _most_factors(out: torch.Tensor, reduce: str) -> int:
     if not REDUCTIONS[reduce].is_linear:  # its gradient looks for equal products
         return 0
-    return _MOST_FACTORS if out.ndim > 1 and out.device.type in ("cpu", "cuda") else 1
+    has_wider_type = out.dtype is not torch.float64 and out.device.type in ("cpu", "cuda")
+    return _MOST_FACTORS if out.ndim > 1 and has_wider_type else 1
 
 
 def _weights(before: Node, factors: list[Factor]) -> Node | None:
