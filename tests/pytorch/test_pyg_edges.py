@@ -63,6 +63,17 @@ def test_little_is_kept(edges, monkeypatch):
         for shift in range(5):
             gcn_conv.gcn_norm(edges + shift)
         assert len(remembered.cache.kept) == 2
+        edges += 4
+        edges[0, 1] = 3 * EDGES  # it takes the place of the last, with a far larger result
+        gcn_conv.gcn_norm(edges)
+        assert len(remembered.cache.kept) == 1
+
+
+def test_edges_can_still_be_resized(edges):
+    with kf.accelerate():
+        for layer in (nn.GCNConv(2, 2), nn.SAGEConv(2, 2)):
+            layer(torch.ones(NODES, 2), edges)
+    assert edges.resize_(2, 2 * EDGES).shape == (2, 2 * EDGES)
 
 
 @pytest.mark.parametrize("kind", [nn.GCNConv, nn.AGNNConv])

@@ -37,8 +37,9 @@ class Cache:
     def recall(self, make: Callable[..., Any], index: Tensor, *options: Hashable) -> Any:
         """`make(index, *options)` for the index as it is now. Nothing may write to the result."""
         entries = index.numel()
-        samples = index.numpy().reshape(-1)[:: entries // _SAMPLES + 1].tobytes()
-        key = make, index.shape, index.dtype, samples, options
+        # Not through NumPy, which would leave the program's tensor unable to be resized.
+        samples = index.reshape(-1)[:: entries // _SAMPLES + 1].tolist()
+        key = make, index.shape, index.dtype, options, *samples
         kept = self.kept.get(key)
         if kept is None or not torch.equal(kept.contents, index):
             with torch.inference_mode(False):  # training may use it next
@@ -46,7 +47,7 @@ class Cache:
                 made = make(contents, *options)
             kept = _Kept(contents, made, entries + self._measure(made))
         with report.lock:
-            is_new = self.kept.pop(key, None) is None
+            is_new = self.kept.pop(key, None) is not kept
             self.kept[key] = kept
             while is_new and self._is_full():
                 del self.kept[next(iter(self.kept))]
