@@ -61,6 +61,17 @@ def test_exact_sums_in_a_script_and_its_children(tmp_path):
     assert done.returncode == 3
 
 
+def test_a_child_that_imports_pytorch_after_the_fork_reports(tmp_path):
+    program = """
+import multiprocessing
+worker = multiprocessing.get_context("fork").Process(target=exec, args=["import work; work.work()", {}])
+worker.start()
+worker.join()
+"""
+    done = run(tmp_path, {"work.py": WORK, "late.py": program}, "late.py")
+    assert done.stderr.count("took 2 x index_add") == 1, done.stderr
+
+
 def test_children_are_covered_whatever_becomes_of_the_environment(tmp_path):
     program = """
 import multiprocessing, os, shlex, sys

@@ -5,7 +5,6 @@ the environment then runs the `sitecustomize` there, which calls `take_over`.
 """
 
 import argparse
-import atexit
 import multiprocessing.util
 import os
 import subprocess
@@ -63,19 +62,18 @@ def take_over(is_first: bool, exact: bool) -> None:
     acceleration = accelerate(exact=exact).__enter__()
     own = os.getpid()
 
-    def report(pid: int) -> None:
+    def report() -> None:
         is_idle = not (acceleration.taken or acceleration.handed_back)
-        if os.getpid() == pid == own and is_first:
+        if os.getpid() == own and is_first:
             sys.stderr.write(f"{acceleration}\n")
-        elif os.getpid() == pid and not (is_idle or multiprocessing.current_process().daemon):
-            sys.stderr.write(f"In process {pid}, {acceleration}\n")  # not for each worker of a DataLoader
+        elif not (is_idle or multiprocessing.current_process().daemon):  # as each worker of a DataLoader is
+            sys.stderr.write(f"In process {os.getpid()}, {acceleration}\n")
 
-    def count_anew(_: object) -> None:
-        """In a process that `multiprocessing` has forked, which ends without `atexit`."""
-        if os.getpid() != own:
-            acceleration.taken.clear()
-            acceleration.handed_back.clear()
-            multiprocessing.util.Finalize(None, report, (os.getpid(),), exitpriority=0)
+    def start_counting(_: object) -> None:
+        acceleration.taken.clear()
+        acceleration.handed_back.clear()
+        # A process that `multiprocessing` forks ends without `atexit`. This runs in no other process.
+        multiprocessing.util.Finalize(None, report, exitpriority=-1)
 
-    atexit.register(report, own)
-    multiprocessing.util.register_after_fork(acceleration, count_anew)
+    start_counting(None)
+    multiprocessing.util.register_after_fork(acceleration, start_counting)
