@@ -3,7 +3,9 @@
 import datetime
 import decimal
 import pickle
+import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -245,6 +247,28 @@ def test_strings_of_a_fixed_width(words, dtype):
         groups, (distinct, numbers) = kf.group_by(strings), np.unique(strings, return_inverse=True)
         assert (groups.keys[0].dtype, groups.keys[0].tolist()) == (strings.dtype, distinct.tolist())
         assert numbers_of(groups).tolist() == numbers.tolist()
+
+
+def test_a_few_long_strings_take_little_memory():
+    books = np.array(["b" * 500_000, "a", "c", "a"])
+    kf.group_by(books)  # which may compile
+    tracemalloc.start()
+    try:
+        groups, peak = kf.group_by(books), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert numbers_of(groups).tolist() == [1, 0, 2, 0]
+    assert peak < 20 * books.nbytes
+
+
+def test_strings_are_grouped_after_the_main_thread_has_ended():
+    program = """
+import atexit, numpy as np, keyfold as kf
+kf.set_num_threads(2)
+kf.group_by(np.array(["a"]))
+atexit.register(lambda: print(kf.group_by(np.tile(["b", "a"], 99_999)).keys[0]))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "['a' 'b']\n"
 
 
 @pytest.mark.parametrize("kind", [pa.float32(), pa.decimal128(22, 2), pa.int64()])

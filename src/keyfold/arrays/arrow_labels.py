@@ -79,7 +79,8 @@ def _by_views(strings: Any, view_type: Any, means: Means) -> list[Chunk]:
     length = pieces.BATCH_BYTES // (8 * _VIEW_WORDS)
     while done < len(strings):
         batch = strings[done : done + (length if done else _FIRST_BATCH)]
-        if batch.nbytes > 2 * pieces.BATCH_BYTES:  # they cannot fit, and might be too many bytes to join
+        # These cannot fit, and might be too many bytes to join. Views join without their strings.
+        if batch.type != view_type and batch.nbytes > 2 * pieces.BATCH_BYTES:
             break
         views = arrow.concat_arrays(batch.chunks).cast(view_type)  # the cast of a slice costs its offset too
         _, records, *outside = views.buffers()
@@ -113,10 +114,9 @@ def _ranked(
     labels: list[Any] = []
     threads = 1 if is_ordered else max(min(threads, len(present) // _THREAD_LABELS), 1)
     bounds = _bounds(present, threads)
-    with pieces.mapping(threads) as each:
-        for inside, own, found in each(partial(_ranked_between, present, is_ordered), bounds, bounds[1:]):
-            pooled_ranks[places[inside]] = own + sum(len(part) for part in labels)
-            labels.append(found)
+    for inside, own, found in pieces.between(bounds, partial(_ranked_between, present, is_ordered)):
+        pooled_ranks[places[inside]] = own + sum(len(part) for part in labels)
+        labels.append(found)
     ranks = pieces.split_ranks(pooled_ranks, dictionaries, sum(len(part) for part in labels))
     if is_ordered and any((np.diff(each[each >= 0]) < 0).any() for each in ranks):
         raise ValueError(f"the chunks of {name} order their categories differently; give them one dictionary")

@@ -1,8 +1,7 @@
 """Codes a column of labels a piece to a thread, each with a dictionary of its own, and then joins those."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,11 +26,14 @@ class Chunk(NamedTuple):
     labels: Any  # in the column's own library; some may be equal
 
 
-@contextmanager
-def mapping(threads: int) -> Iterator[Callable[..., Iterator[Any]]]:
-    """`map`, on so many threads."""
-    with ThreadPoolExecutor(threads, "keyfold") as pool:
-        yield pool.map if threads > 1 else map
+def between(cuts: Sequence[Any], function: Callable[[Any, Any], Any]) -> list[Any]:
+    """The function of each two neighbouring cuts, on a thread for each."""
+    with ThreadPoolExecutor(len(cuts) - 1, "keyfold") as pool:
+        try:
+            results = (pool.map if len(cuts) > 2 else map)(function, cuts, cuts[1:])
+        except RuntimeError:  # a pool takes no work once the main thread has ended
+            results = map(function, cuts, cuts[1:])
+        return list(results)
 
 
 def coded(
@@ -47,8 +49,7 @@ def coded(
     """
     threads = max(min(means.threads, entries // THREAD_ENTRIES), 1)
     cuts = [entries * place // threads for place in range(threads + 1)]
-    with mapping(threads) as each:
-        chunks = [chunk for piece in each(encode, cuts, cuts[1:]) for chunk in piece]
+    chunks = [chunk for piece in between(cuts, encode) for chunk in piece]
     labels, ranks = rank([chunk.labels for chunk in chunks])
     codes, start = np.empty(entries, number_type(len(labels)).name), 0
     for chunk, own in zip(chunks, ranks, strict=True):

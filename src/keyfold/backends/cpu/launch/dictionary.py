@@ -9,8 +9,10 @@ from keyfold.backends.cpu.kernels.dictionary import Coding, Lookup
 from keyfold.backends.cpu.kernels.jobs import Strided, Tables
 from keyfold.backends.cpu.launch.job import Run
 from keyfold.backends.cpu.launch.numbering import SEED
+from keyfold.prepared.symbols import power_below
 
 _FIRST_CAPACITY, _MOST_RECORDS = 1 << 12, 1 << 31
+_MOST_FIRST_WORDS = 1 << 20  # since one record may be a whole book
 _SLOTS_PER_RECORD = 4  # at least, so that nine records in ten lie in their first slot
 
 
@@ -23,7 +25,7 @@ class Dictionary:
 
     def __init__(self, width: int) -> None:
         self._width = width
-        self._clear(_FIRST_CAPACITY)
+        self._clear(min(_FIRST_CAPACITY, power_below(_MOST_FIRST_WORDS // width)))
 
     @property
     def records(self) -> ndarray:
