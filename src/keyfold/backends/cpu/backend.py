@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from keyfold.backends.cpu import plan_statistics
+from keyfold.backends.cpu import plan_reduction, plan_statistics
 from keyfold.backends.cpu.launch import blocked, dots, index, segmented, sort, statistics, table, take
 from keyfold.backends.cpu.launch.job import Run
 from keyfold.backends.cpu.launch.output import addresses_of
 from keyfold.backends.cpu.plan import Plan, guess_length
-from keyfold.backends.cpu.plan import plan as plan_reduction
+from keyfold.backends.cpu.plan import plan as plan_pass
 from keyfold.core.dtypes import FLOAT64
 from keyfold.core.errors import BadData
 from keyfold.core.reductions import REDUCTIONS
@@ -27,7 +27,7 @@ def has_shortcuts(device: Any) -> bool:
 def plan(spec: Spec) -> Plan:
     if REDUCTIONS[spec.reduce].ranks:
         return plan_statistics.selection(spec)
-    return _PLANNERS.get(spec.kind, plan_reduction)(spec)
+    return _PLANNERS.get(spec.kind, plan_pass)(spec)
 
 
 def run(plan: Plan, buffers: Sequence[Buffers]) -> Any:
@@ -53,7 +53,7 @@ def _is_unsure(plan: Plan, buffers: Sequence[Buffers]) -> bool:
     for each in buffers:
         _scatter(call, plan, each)
         call.owners.clear()
-    return any(call.word(each.lib.address(each.arg)) for each in buffers[:1])
+    return bool(buffers and call.word(buffers[0].lib.address(buffers[0].arg)))
 
 
 def _scatter(call: Run, plan: Plan, buffers: Buffers) -> None:
@@ -81,7 +81,12 @@ def _histogram(call: Run, plan: Plan, buffers: Buffers) -> int | None:
         raise
 
 
-_PLANNERS = {"summary": plan_statistics.summary, "cumsum": plan_statistics.cumsum}
+_PLANNERS = {
+    "scatter": plan_reduction.reduction,
+    "histogram": plan_reduction.reduction,
+    "summary": plan_statistics.summary,
+    "cumsum": plan_statistics.cumsum,
+}
 _LAUNCHERS: dict[str, Callable[[Run, Plan, Buffers], Any]] = {
     "scatter": _scatter,
     "histogram": _histogram,

@@ -16,6 +16,7 @@ from keyfold.backends.cpu.codegen.vector import Vector, call_llvm
 from keyfold.core.dtypes import BOOL
 
 IEEE_MODE, OVERFLOW, _INEXACT = 0x1F80, 8, 32
+_WITNESS = 4  # a flag that is set by hand: an emulator that keeps no flags then seems always to have rounded
 _INT = ir.IntType(32)
 
 
@@ -51,7 +52,7 @@ def swap_float_mode(builder: Any, given: Any, mode: Any) -> Any:
 @primitive(types.none)
 def clear_flags(builder: Any, given: Any) -> None:
     """Before any operation on what is loaded afterwards."""
-    _set_mode(builder, _INT(IEEE_MODE))
+    _set_mode(builder, _INT(IEEE_MODE | _WITNESS))
     _barrier(builder)
 
 
@@ -61,6 +62,5 @@ def has_rounded(builder: Any, results: Sequence[Vector]) -> Vector:
     # LLVM has no register for a vector of 8 bytes, and would end the process.
     is_half = joined.lanes * joined.dtype.itemsize == 8
     _barrier(builder, builder.bitcast(joined.value, ir.DoubleType()) if is_half else joined.value)
-    return Vector(
-        builder, builder.icmp_unsigned("!=", builder.and_(_mode(builder), _INT(_INEXACT)), _INT(0)), BOOL
-    )
+    flags = builder.and_(_mode(builder), _INT(_INEXACT | _WITNESS))
+    return Vector(builder, builder.icmp_unsigned("!=", flags, _INT(_WITNESS)), BOOL)

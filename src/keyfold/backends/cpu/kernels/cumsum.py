@@ -6,8 +6,9 @@ from keyfold.backends.cpu.codegen.convert import convert
 from keyfold.backends.cpu.codegen.memory import Access, Number, Span, converted, load, store
 from keyfold.backends.cpu.codegen.primitives import prefetch, rarely
 from keyfold.backends.cpu.codegen.vector import Vector
+from keyfold.backends.cpu.kernels.emitter import Emitter, state_primitive
 from keyfold.backends.cpu.kernels.jobs import Job
-from keyfold.backends.cpu.kernels.states import Emitter, clear, prefetch_slot, state_primitive
+from keyfold.backends.cpu.kernels.states import clear, prefetch_slot
 from keyfold.backends.cpu.kernels.summary import key_at, plain_keys
 from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
 from keyfold.core.dtypes import INT64

@@ -6,10 +6,11 @@ from keyfold.backends.cpu.codegen.jit import inline
 from keyfold.backends.cpu.codegen.memory import Span, converted, store
 from keyfold.backends.cpu.codegen.primitives import call, line_prefetcher, rarely, words_at
 from keyfold.backends.cpu.codegen.vector import Vector
+from keyfold.backends.cpu.kernels.emitter import Emitter, state_primitive
 from keyfold.backends.cpu.kernels.index import read_keys, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, Job
 from keyfold.backends.cpu.kernels.reducers import State
-from keyfold.backends.cpu.kernels.states import Emitter, add_term, identity, short_identity, state_primitive
+from keyfold.backends.cpu.kernels.states import add_term, identity, short_identity
 from keyfold.backends.cpu.kernels.tasks import new_block, new_cursor
 from keyfold.core.dtypes import BOOL
 

@@ -4,9 +4,9 @@ from keyfold.backends.cpu.codegen.jit import inline
 from keyfold.backends.cpu.codegen.machine import LINE
 from keyfold.backends.cpu.codegen.primitives import prefetch, rarely, words_at
 from keyfold.backends.cpu.codegen.vector import Vector
+from keyfold.backends.cpu.kernels.emitter import Emitter, state_primitive
 from keyfold.backends.cpu.kernels.index import read_keys, slice_bounds
 from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, Job
-from keyfold.backends.cpu.kernels.states import Emitter, state_primitive
 from keyfold.backends.cpu.kernels.tasks import new_block, new_cursor, place_cursor
 
 AHEAD = 16  # rows

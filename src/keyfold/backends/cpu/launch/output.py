@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from keyfold.backends.cpu.codegen.jit import compiled
 from keyfold.backends.cpu.codegen.memory import Access
 from keyfold.backends.cpu.kernels import finish
+from keyfold.backends.cpu.kernels.emitter import planes_of
 from keyfold.backends.cpu.kernels.jobs import Job, Tables, Variant
-from keyfold.backends.cpu.kernels.states import planes_of
 from keyfold.backends.cpu.launch.job import Run, access, strided
 from keyfold.backends.cpu.launch.take import copy
 from keyfold.backends.cpu.plan import copy_lanes

@@ -12,7 +12,8 @@ from keyfold.backends.cpu.launch.job import Run, sliced, strided
 from keyfold.backends.cpu.launch.output import Addresses, Output, tables_of, terms_variant
 from keyfold.backends.cpu.launch.sort import Found
 from keyfold.backends.cpu.launch.take import reordered
-from keyfold.backends.cpu.plan import Plan, flagged_type, short_state_bytes, threads_for
+from keyfold.backends.cpu.plan import Plan, threads_for
+from keyfold.backends.cpu.plan_reduction import flagged_type, short_state_bytes
 from keyfold.backends.cpu.tuning import FAR_CACHE_BYTES, LOOKAHEAD_BYTES, UNASKED_BYTES
 from keyfold.core.dtypes import FLOAT64, position_type
 from keyfold.core.reductions import FLOAT32_TERMS
