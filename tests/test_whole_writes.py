@@ -10,7 +10,7 @@ import torch
 import keyfold as kf
 import reference
 from keyfold import backends
-from keyfold.backends.cpu import plan
+from keyfold.backends.cpu import plan_reduction
 from keyfold.backends.cpu.launch import job
 from keyfold.backends.triton.runtime import launcher
 from keyfold.prepared.calls import forget
@@ -49,7 +49,7 @@ CALLS = {
 
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
-    monkeypatch.setattr(plan, "LAST_CACHE_BYTES", 20_000)
+    monkeypatch.setattr(plan_reduction, "LAST_CACHE_BYTES", 20_000)
 
 
 def _is_complete(target):

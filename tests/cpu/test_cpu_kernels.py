@@ -14,7 +14,7 @@ import keyfold.groups
 import reference
 from comparison import BFLOAT16
 from keyfold import backends
-from keyfold.backends.cpu import plan
+from keyfold.backends.cpu import plan_reduction
 from keyfold.backends.cpu.codegen.machine import IS_X86
 from keyfold.prepared.calls import forget
 from keyfold.prepared.recording import Effects
@@ -110,7 +110,7 @@ def test_blocks_of_columns_change_no_bit(rng, monkeypatch):
     ]
 
     def messages(cache_bytes):
-        monkeypatch.setattr(plan, "LAST_CACHE_BYTES", cache_bytes)
+        monkeypatch.setattr(plan_reduction, "LAST_CACHE_BYTES", cache_bytes)
         forget()
         calls = [((src, to), {"gather": source, "weights": weights, "size": 300}) for to, source in graphs]
         widths = {
@@ -132,7 +132,7 @@ def test_a_narrow_block_is_summed_as_its_wide_row_is(rng, monkeypatch, width):
     src, gather = draw(rng, (300, width)), draw_index(rng, 3000, 300)
     runs = kf.segments([0, 100, 200, 3000])
     whole = kf.aggregate(src, runs, gather=gather)
-    monkeypatch.setattr(plan, "LAST_CACHE_BYTES", 30_000)
+    monkeypatch.setattr(plan_reduction, "LAST_CACHE_BYTES", 30_000)
     assert kf.explain(kf.aggregate, src, runs, gather=gather).plan.schedule.block_width == 16
     reference.check(kf.aggregate(src, runs, gather=gather), whole)
 
