@@ -13,6 +13,8 @@ import keyfold as kf
 from comparison import host
 from keyfold.core import exact
 from keyfold.core import settings as call_settings
+from keyfold.prepared.calls import forget
+from keyfold.prepared.recording import Effects
 from support import FLOATS, array, draw, draw_index
 
 REDUCTIONS = st.sampled_from(["sum", "mean"])
@@ -274,3 +276,16 @@ def test_accelerate_covers_what_is_made_under_it():
     for term in HARD:
         total.add([float(term)], [0])
     assert total.result() == lazy.compute(scheduler="sync") == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_what_lies_past_a_row_in_scratch_memory_raises_no_doubt(rng, monkeypatch, dtype):
+    def dirty(self, size):
+        owner = np.full(size + 64, 0x7F, np.uint8)
+        return owner, owner.ctypes.data + 63 & -64
+
+    monkeypatch.setattr(Effects, "memory", dirty)
+    monkeypatch.setattr(exact, "_flat_keys", None)
+    forget()
+    src, index = draw(rng, (300, 19), dtype), np.zeros(300, int)
+    assert_same(kf.aggregate(src, index, exact=True), rationals.aggregate(src, index, "sum", 1))

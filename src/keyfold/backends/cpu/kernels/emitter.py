@@ -175,7 +175,11 @@ class Emitter:
             state = [plane + 0.0 for plane in state]  # a sum starts from +0
         result = reducer.finish(state, count)
         if isinstance(reducer, ProvenSum):
-            unsure = (reducer.is_unsure(state, result[0]) & ~untouched).anywhere(variant.defined_lanes)
+            unsure = reducer.is_unsure(state, result[0]) & ~untouched
+            if variant.ragged:  # the other lanes hold whatever lay in scratch memory
+                lanes = Vector.of([active.alike(lane) for lane in range(variant.lanes)])
+                unsure = unsure & (lanes < active.repeated(variant.lanes))
+            unsure = unsure.anywhere(variant.defined_lanes)
             with self.builder.if_then(unsure.value, likely=False):
                 store(self.builder, Access(INT64), Span(self.field("arg").value, WORD(0)), [hits.alike(1)])
         if variant.rehearses:

@@ -89,11 +89,12 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
             wide=strips > 1 or spec.batch > 1, knows_hits=True, lists_keys=bool(found.runs.outputs)
         )
     )
+    wide = terms.flagged and FLOAT64  # a whole chunk of half precision is nearly always rounded in float32
     if (terms.single or terms.flagged) and redoes:
-        job.stage = compiled(kernels.redo_chunk, short._replace(flagged=terms.flagged and FLOAT64))
+        job.stage = compiled(kernels.redo_chunk, short._replace(flagged=wide))
     longest, pieces = _longest_run(call, spec, job), spec.entries // piece_length
     if longest > FLOAT32_TERMS:  # else its kernels are not compiled
-        job.runs.long = compiled(kernels.reduce_long_run, terms)
+        job.runs.long = compiled(kernels.reduce_long_run, terms._replace(flagged=wide))
         job.finish = output.finisher(terms, spec.width)
         job.tables = tables_of(terms, spec.batch * spec.width, spec.width)
         job.tables.address = call.scratch(job.tables.bytes * (2 * (pieces + 1) + threads))
