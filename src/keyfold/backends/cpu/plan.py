@@ -33,7 +33,9 @@ class Schedule:
     batches: int = 1  # that a task takes together
     transposed: bool = False  # the batch and column axes change places
     looks_ahead: bool = False  # slots are prefetched
-    orders_first: bool = False  # `gather` and the weights are copied into the order of the runs
+    is_far: bool = False  # the tables that are in use at one time may not stay in the last cache
+    sorts_gather: bool = False  # it is first copied into the order of the runs
+    sorts_weights: bool = False  # so are they
     block_width: int = 0  # if gathered rows are reduced a block of columns at a time
 
 
@@ -88,9 +90,12 @@ def plan_sort(entries: int, keys: int, threads: int) -> tuple[int, int]:
     threads = threads_for(entries * 24, threads)
     # Threads that place entries in the same cache lines slow each other.
     shares_lines = entries < 64 * keys * threads
-    if shares_lines and entries < tuning.SHARED_SORT_FROM:
+    misses = 4 * keys > tuning.CACHED_TABLE_BYTES or (
+        keys > tuning.FEW_STREAMS and 8 * entries > tuning.FAR_CACHE_BYTES
+    )
+    if shares_lines and entries < tuning.SHARED_SORT_FROM and not misses:
         return 1, 0
-    if shares_lines and (4 * keys > tuning.NEAR_CACHE_BYTES or threads >= tuning.BUCKET_THREADS):
+    if misses or (shares_lines and threads >= tuning.BUCKET_THREADS):
         return threads, greatest(tuning.BUCKETS, 4 * threads)
     return threads, 0
 

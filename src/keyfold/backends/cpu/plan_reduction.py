@@ -82,6 +82,11 @@ def sums_in_single(spec: Spec) -> bool:
     return is_single and spec.fibers == 1 and _row_bytes(spec) > tuning.NARROW_ROW_BYTES
 
 
+def _table_bytes(spec: Spec) -> int:
+    planes = reducer_for(spec.reduce, accumulator_type(spec.reduce, spec.term), spec.return_arg).planes
+    return spec.size * power_of_two(spec.width) * sum(plane.itemsize for plane in planes)
+
+
 def _has_cheap_runs(spec: Spec) -> bool:
     """Whether reading rows in the order of their groups beats streaming them into a table."""
     row_bytes, far = _row_bytes(spec), tuning.FAR_CACHE_BYTES
@@ -92,11 +97,9 @@ def _has_cheap_runs(spec: Spec) -> bool:
         return False
     if spec.gather or row_bytes * spec.rows <= tuning.NEAR_CACHE_BYTES:
         return True
-    deviates = REDUCTIONS[spec.reduce].deviates  # then a slot has four planes
-    table_bytes = spec.size * spec.width * (32 if deviates else 8)
     if 2 * row_bytes * spec.rows <= far:
-        return table_bytes > tuning.FIRST_CACHE_BYTES
-    return table_bytes > (tuning.NEAR_CACHE_BYTES if deviates else far)
+        return _table_bytes(spec) > tuning.FIRST_CACHE_BYTES
+    return _table_bytes(spec) > (tuning.NEAR_CACHE_BYTES if REDUCTIONS[spec.reduce].deviates else far)
 
 
 def _choose(spec: Spec, valid: set[str]) -> tuple[str, str]:
@@ -119,6 +122,8 @@ def _choose(spec: Spec, valid: set[str]) -> tuple[str, str]:
         return "direct", "outputs have few terms, and the target's type can accumulate them"
     if sparse:
         return "hash", "few outputs are hit, so only those get a slot"
+    if "runs" in valid and spec.width > 1 and _table_bytes(spec) > tuning.FAR_CACHE_BYTES:
+        return "runs", "a table would not fit the last cache, so sorting the rows costs less"
     return "table", "terms are added in their own order to a private table of wide accumulators"
 
 
@@ -162,7 +167,11 @@ def _plan_table(spec: Spec, threads: int, strategy: str, reason: str) -> Plan:
     keys = spec.entries if strategy == "hash" else spec.size // owners
     slots = keys * (spec.width if strategy == "direct" else tile)
     looks_ahead = slots * slot_bytes > tuning.NEAR_CACHE_BYTES and not (strategy == "hash" and elementwise)
-    schedule = Schedule(threads, slices, owners, tile, lanes, transposed=transposed, looks_ahead=looks_ahead)
+    # Only the shortest loop, a plain sum's, overlaps its misses in the last cache by itself.
+    is_plain_sum = spec.reduce == "sum" and spec.include_self and not (spec.exact or spec.omit_nan)
+    in_use = slots * slot_bytes * least(threads, independent * slices)
+    is_far = looks_ahead and (not is_plain_sum or 2 * in_use > tuning.FAR_CACHE_BYTES)
+    schedule = Schedule(threads, slices, owners, tile, lanes, 1, transposed, looks_ahead, is_far)
     return Plan(spec, strategy, Order(fixed, 0, replicates), schedule, tuple(reasons))
 
 
@@ -228,8 +237,9 @@ def _most_lanes(spec: Spec) -> int:
 def _plan_runs(spec: Spec, threads: int, reason: str) -> Plan:
     assert spec.src
     lanes, is_plain = lanes_for(spec, spec.width, _most_lanes(spec)), not (spec.omit_nan or spec.return_arg)
-    if is_plain and sums_in_single(spec) and not lies_apart(spec.src, spec.out, spec.base, spec.weights):
-        # A sum needs few registers for its terms, so it may take half as many again to save a pass.
+    is_light = sums_in_single(spec) or (REDUCTIONS[spec.reduce].compares and spec.term is FLOAT32)
+    if is_plain and is_light and not lies_apart(spec.src, spec.out, spec.base, spec.weights):
+        # These need few registers for their terms, so they may take half as many again to save a pass.
         lanes += lanes // 2 * (ceil_div(spec.width, lanes + lanes // 2) < ceil_div(spec.width, lanes))
     # Heads of one row are read together; batches that lie apart are not.
     batches = spec.batch if abs(spec.src.batch) <= abs(spec.src.entry) else 1
@@ -244,15 +254,22 @@ def _plan_runs(spec: Spec, threads: int, reason: str) -> Plan:
         reasons.append(
             f"rows are gathered often, so {block} columns at a time are copied to stay in the cache"
         )
-    schedule = Schedule(
-        threads, slices, 1, tile, lanes, batches, orders_first=_is_by_entry(spec), block_width=block
-    )
+    schedule = Schedule(threads, slices, 1, tile, lanes, batches, block_width=block)
+    schedule = replace(schedule, sorts_gather=bool(spec.gather), sorts_weights=_sorts_weights(spec))
     return Plan(spec, "runs", Order(1, piece_length, single=sums_in_single(spec)), schedule, tuple(reasons))
 
 
 def _is_by_entry(spec: Spec) -> bool:
     """Whether it gathers, and all that it needs of an entry is its row and at most a weight a head."""
     return bool(spec.gather) and not (spec.return_arg or (spec.weights and spec.weights.column))
+
+
+def _sorts_weights(spec: Spec) -> bool:
+    """Beside narrow rows that would take as long as the sum, which can read a few from a cache in passing."""
+    if not (spec.weights and _is_by_entry(spec)):
+        return False
+    is_far = 4 * spec.entries * spec.weights.dtype.itemsize > tuning.FAR_CACHE_BYTES
+    return spec.batch > 1 or _row_bytes(spec) > tuning.NARROW_ROW_BYTES or is_far
 
 
 def _block_width(spec: Spec, itemsize: int) -> int:

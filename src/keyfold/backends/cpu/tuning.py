@@ -43,3 +43,5 @@ SHARED_SORT_FROM = 1 << 19
 # Sorting through buckets moves each entry twice, which this many threads make up for. The places that are
 # being written in so many buckets stay in the first cache.
 BUCKET_THREADS, BUCKETS = 4, 128
+# A core can fill the runs of so many keys at once, in an order that does not fit its caches.
+FEW_STREAMS = 2048

@@ -177,6 +177,13 @@ class Vector:
             return self
         return self.holding(shuffle(self.builder, self.value, self.value, list(range(start, start + lanes))))
 
+    def padded(self, lanes: int) -> "Vector":
+        """With zeros behind the first `lanes`."""
+        if lanes == self.lanes:
+            return self
+        picks = [lane + self.lanes * (lane >= lanes) for lane in range(self.lanes)]
+        return self.holding(shuffle(self.builder, self.value, self.value.type(None), picks))
+
     def halves(self) -> tuple["Vector", "Vector"]:
         """The even lanes and the odd lanes."""
         if self.lanes == 2:

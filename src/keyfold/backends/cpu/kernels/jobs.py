@@ -104,6 +104,7 @@ class Variant(NamedTuple):
     knows_hits: bool = False  # the kernel tells `write` how many terms there were
     order: Access | None = None  # the entry at each sorted position
     gather: Access | None = None
+    gather_is_sorted: bool = False  # it is read by position, not by entry
     lists_keys: bool = False  # only some outputs have a run, and `runs.outputs` says which
     elementwise: bool = False  # each column has keys of its own
     wide: bool = False  # a row is more than one vector
@@ -212,6 +213,7 @@ class Split:
     # These follow from lengths, so as variants they would compile as an input grows.
     replicates: int = 0  # every key has SPARE_ROWS slots, which its terms take in turn
     looks_ahead: int = 0  # slots are prefetched
+    is_far: int = 0  # by any loop, however short
     revisits: int = 0  # the outputs of one row after another are prefetched, all of them
 
 

@@ -42,6 +42,7 @@ _order = integer_reader("order")
 _gather = integer_reader("gather")
 _prefetch_even_lines, _prefetch_odd_lines = (line_prefetcher("src_bytes", first, 2) for first in (0, 1))
 OUTPUTS_AHEAD = 8
+ASKS_NOTHING, ASKS_CACHE, ASKS_MEMORY = range(3)  # where later rows are prefetched from
 
 
 @rolled
@@ -170,14 +171,21 @@ def _short_chunk(job: Job, batch: int, start: int, stop: int, left: int, right: 
 @inline
 def _chunk(job: Job, batch: int, start: int, stop: int, column: int, right: int, state: Any) -> Any:
     """Add the terms at one position or more."""
+    # A loop for each, since so little work would feel one more test.
     if job.variant.looks_ahead and stop < job.runs.asks_until:
-        while True:
-            _prefetch_term(job, batch, start, column, right)
-            state = _add(job, batch, start, column, right, state)
-            start += 1
-            if start == stop:
-                return state
-    while True:  # a loop of its own, since so little work would feel one more test
+        if job.variant.gathers and not job.runs.asks_for_all:
+            return _add_all(job, batch, start, stop, column, right, state, ASKS_CACHE)
+        return _add_all(job, batch, start, stop, column, right, state, ASKS_MEMORY)
+    return _add_all(job, batch, start, stop, column, right, state, ASKS_NOTHING)
+
+
+@inline
+def _add_all(
+    job: Job, batch: int, start: int, stop: int, column: int, right: int, state: Any, asks: int
+) -> Any:
+    while True:
+        if asks != ASKS_NOTHING:
+            _prefetch_term(job, batch, start, column, right, asks)
         state = _add(job, batch, start, column, right, state)
         start += 1
         if start == stop:
@@ -187,7 +195,8 @@ def _chunk(job: Job, batch: int, start: int, stop: int, column: int, right: int,
 @inline
 def _add(job: Job, batch: int, position: int, column: int, right: int, state: Any) -> Any:
     entry = _entry(job, position)
-    return add_term(job, batch, entry, _row(job, entry), column, right - column, state)
+    row = _row(job, position if job.variant.gather_is_sorted else entry)
+    return add_term(job, batch, entry, row, column, right - column, state)
 
 
 @inline
@@ -271,24 +280,24 @@ def _gathered(job: Job, entry: int) -> int:
 
 
 @inline
-def _prefetch_term(job: Job, batch: int, position: int, column: int, right: int) -> None:
+def _prefetch_term(job: Job, batch: int, position: int, column: int, right: int, asks: int) -> None:
     """Ask for the same columns of a later row, and for what will be needed to find the row after that."""
     variant = job.variant
     runs = job.runs
-    row = _entry(job, position + runs.lookahead)
+    row = position + runs.lookahead if variant.gather_is_sorted else _entry(job, position + runs.lookahead)
     if variant.gathers:
         row = _gathered(job, row)
     address = job.src.address + batch * job.src.batch + row * job.src.entry + column * job.src.column
     _prefetch_even_lines(job, address)
-    if runs.asks_for_all or not variant.src_bytes:
+    if asks == ASKS_MEMORY or not variant.src_bytes:
         _prefetch_odd_lines(job, address)
         # Asking twice for a line takes as long as asking for another.
         straddles = (job.src.address | job.src.entry) & LINE - 1
         if not variant.src_bytes or ((variant.ordered or variant.gathers) and straddles):
             prefetch(address + (right - column - 1) * job.src.column)
-    if variant.ordered and (variant.gathers or variant.weighted):
+    if asks == ASKS_MEMORY and variant.ordered and (variant.gathers or variant.weighted):
         entry = _order(job, runs.order, (position + 2 * runs.lookahead) * variant.order_bytes)
-        if variant.gathers:
+        if variant.gathers and not variant.gather_is_sorted:
             prefetch(job.gather.values.address + entry * job.gather.values.entry)
         if variant.weighted:
             prefetch(job.weights.address + batch * job.weights.batch + entry * job.weights.entry)

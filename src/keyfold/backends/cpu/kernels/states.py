@@ -32,7 +32,9 @@ def short_identity(emit: Emitter) -> State:
 def add_term(
     emit: Emitter, batch: Vector, entry: Vector, row: Vector, column: Vector, active: Vector, state: State
 ) -> State:
-    return emit.joined(state, emit.term(batch, entry, row, column, active))
+    state = emit.joined(state, emit.term(batch, entry, row, column, active))
+    # LLVM would keep computing the lanes that no vector fills, since each turn of a loop uses the last one's.
+    return [plane.padded(emit.variant.defined_lanes) for plane in state]
 
 
 @state_primitive("long")

@@ -155,8 +155,8 @@ def _add_groups(job: Job, cursor: Cursor, line: int, group: int, right: int, mod
             prefetch(src_ahead + group * variant.src_bytes)
         if not variant.elementwise and job.split.revisits:
             prefetch(base_ahead + min(group, job.size) * job.base.entry)
-        # The processor overlaps so short a loop's misses by itself, unless they are few and go to memory.
-        if job.split.looks_ahead and (variant.direct or variant.exact or mode == HOT):
+        # The processor overlaps so short a loop's misses by itself, if they are many and end in a cache.
+        if job.split.looks_ahead if variant.direct or variant.exact or mode == HOT else job.split.is_far:
             _prefetch_slots(job, cursor, line, group, right if variant.elementwise else job.entries)
         if variant.adds_in_fours:
             if rarely(not _add_four(job, place, line, group, limit, 0, mode)):

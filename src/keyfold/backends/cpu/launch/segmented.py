@@ -22,7 +22,7 @@ from keyfold.prepared.symbols import ceil_div, greatest, least, power_below, pow
 
 
 def in_order(call: Run, plan: Plan, at: Addresses, found: Found) -> tuple[Plan, Addresses, Found]:
-    """The same gather, with its rows and weights copied into the order of the runs."""
+    """The same gather, with its rows, and perhaps its weights, copied into the order of the runs."""
     spec, order = plan.spec, found.order
     assert spec.gather and order
 
@@ -30,15 +30,14 @@ def in_order(call: Run, plan: Plan, at: Addresses, found: Found) -> tuple[Plan, 
         return reordered(call, values, address, order, found.runs.order, spec.entries, heads)
 
     rows, weights = flat(spec.gather.operand.dtype), spec.weights
-    if found.sorted_rows:
-        at = at._replace(gather=found.sorted_rows)
-    else:
-        at = at._replace(gather=ordered(spec.gather.operand._replace(batch=0), at.gather)[1])
-    if weights and weights.entry:
+    at = at._replace(gather=found.sorted_rows or ordered(spec.gather.operand._replace(batch=0), at.gather)[1])
+    reads_entries = bool(weights and weights.entry)
+    if weights and reads_entries and plan.schedule.sorts_weights:
         weights, address = ordered(weights, at.weights, spec.batch if weights.batch else 1)
-        at = at._replace(weights=address)
+        at, reads_entries = at._replace(weights=address), False
     spec = replace(spec, gather=spec.gather._replace(operand=rows), weights=weights)
-    return replace(plan, spec=spec), at, Found(found.runs, None, found.are_all)
+    found = Found(found.runs, order if reads_entries or spec.return_arg else None, found.are_all)
+    return replace(plan, spec=spec), at, found
 
 
 def reduce_at(call: Run, plan: Plan, at: Addresses, found: Found) -> None:
@@ -65,6 +64,7 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
         # The processor's own prefetcher keeps up with short rows in order, at no cost for each.
         looks_ahead=bool(found.order or spec.gather) or abs(spec.src.entry) > 32,
         gather=spec.gather and reading(spec.gather).values,
+        gather_is_sorted=bool(found.order and plan.schedule.sorts_gather),
     )
     tile_strips = ceil_div(schedule.tile_width, schedule.lanes)
     tiles = ceil_div(strips, tile_strips)
