@@ -73,6 +73,20 @@ def test_exact_in_any_batches(dtype, data, reduce, cuts, weighted):
     assert_same(total.result(), rationals.aggregate(src, index, reduce, 3 * size, *arrays[2:]))
 
 
+@pytest.mark.parametrize("size", [2, 400], ids=["dense", "sparse"])
+@pytest.mark.parametrize("row", [(), (19,)])
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_an_exact_total_outgrows_two_numbers_and_goes_on(rng, size, row, reduce):
+    scales = [1, 2.0**200, 2.0**-200, 1, 2.0**400, np.inf, -(2.0**400), -(2.0**200), 2.0**-1040, 1]
+    values, index = draw(rng, (6, *row), "float64"), np.arange(6) % 2
+    total, batches = kf.Accumulator(size, reduce, exact=True), []
+    for scale in scales:
+        batches.append((values.T * np.where(index | np.isfinite(scale), scale, 1)).T)
+        total.add(batches[-1], index)
+        keys = np.tile(index, len(batches))
+        assert_same(total.result(), rationals.aggregate(np.concatenate(batches), keys, reduce, size))
+
+
 @pytest.mark.parametrize("reduce", ["sum", "mean", "amax", "count", "last"])
 @pytest.mark.parametrize("row", [(), (3,)])
 def test_later_batches_with_weights_padding_and_gaps(rng, reduce, row):

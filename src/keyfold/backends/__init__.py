@@ -21,6 +21,9 @@ class Backend(Protocol):
     NAME: str
     HAS_STATISTICS: bool  # variances, quantiles of runs, numbering, and the kinds "summary" and "cumsum"
     KEEPS_EXPONENTS: bool  # a floating product with `return_arg` gives a mantissa and a power of two
+    # An `unrounded` sum of real terms into complex128 holds each total, exactly, in its two parts. It gives
+    # the target, and a flag that is set if they cannot hold one; then nothing is written in place.
+    KEEPS_PAIRS: bool
     REHEARSES: bool  # an exact sum in place gives True, and writes nothing, unless every output is proved
 
     def has_shortcuts(self, device: Any) -> bool:

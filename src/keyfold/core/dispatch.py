@@ -10,7 +10,7 @@ from keyfold.arrays import Array, Library, is_array, library, unbroadcast
 from keyfold.arrays.layout import byte_range, overlaps_itself, replace_axis
 from keyfold.backends import Backend
 from keyfold.core import exact, lowering, settings, softmax, statistics
-from keyfold.core.dtypes import BOOL, INT64, DType
+from keyfold.core.dtypes import BOOL, COMPLEX128, INT64, DType
 from keyfold.core.errors import MAX_SIZE, BadData, diagnose
 from keyfold.core.forks import between_forks
 from keyfold.core.problem import (
@@ -155,7 +155,16 @@ def _cumsum(lib: Library, backend: Backend, problem: Cumsum) -> Array:
     return out
 
 
+def _unrounded(lib: Library, backend: Backend, problem: Scatter) -> tuple[Array, Array]:
+    target, unsure = problem.target, lib.full(problem.src, (1,), 0, INT64)
+    out = target if problem.in_place else lib.empty(problem.src, target.shape, COMPLEX128)
+    _run(backend, lowering.scatter(lib, problem, out, unsure))
+    return out, unsure
+
+
 def _scatter(lib: Library, backend: Backend, problem: Scatter) -> Any:
+    if problem.unrounded:
+        return _unrounded(lib, backend, problem)
     if REDUCTIONS[problem.reduce].is_statistic:
         if _may_share_a_pass(backend, problem):
             return _in_one_pass(lib, backend, [problem])[0]

@@ -3,11 +3,12 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from keyfold.arrays import Array, Library, ndarrays
 from keyfold.core.axes import Axes, around, merge_axes
-from keyfold.core.dtypes import INT64, position_type
+from keyfold.core.dtypes import FLOAT64, INT64, position_type
 from keyfold.core.problem import Cumsum, Dots, Fresh, Histogram, Index, Scatter, Take, held_array, keys_of
 from keyfold.core.reductions import REDUCTIONS, fill_is_identity, on_type, term_type
 from keyfold.core.spec import Buffers, GroupsSpec, IndexSpec, Operand, Spec, Statistic, dense, flat
@@ -67,6 +68,8 @@ def scatter(lib: Library, problem: Scatter, out: Array, arg: Array, zeroed: bool
         ddof=_ddof(problem),
         q=problem.parameter if problem.parameter and REDUCTIONS[reduce].ranks else 0,
     )
+    if problem.unrounded:
+        spec = replace(spec, term=FLOAT64)
     buffers = Buffers(lib, indices, out, problem.src, base, weights, arg, rows)
     if groups:
         buffers = buffers._replace(groups=groups, offsets=groups._offsets, order=groups._order)

@@ -6,7 +6,8 @@ A state is a few named arrays. The kernels reduce them, so that zeros, NaN and i
 |---|---|
 | "count" | Its terms; absent where a plain "total" needs no more to be the result |
 | "total" | Their wide result, unless digits or moments stand for it |
-| a place, as an int | In an exact sum or an integer mean: the sum of their digits; see `digits` |
+| "pair" | In an exact sum: the total of some or all of them; see `pairs` |
+| a place, as an int | For the others, and in an integer mean: the sum of their digits; see `digits` |
 | "rises", "falls" | In an exact sum: the terms that are +inf and -inf. NaN counts as both. |
 | "origin", "offset", "squares" | In a variance: see `moments` |
 | "exponent" | In a floating product: the power of two that "total" lacks |
@@ -25,7 +26,7 @@ import numpy as np
 
 from keyfold import backends
 from keyfold.arrays import Array, library, moved
-from keyfold.core import digits, moments, statistics
+from keyfold.core import digits, moments, pairs, statistics
 from keyfold.core.dtypes import COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
 from keyfold.core.problem import Fresh, Scatter, Solver, Take, held_array, own_index
 from keyfold.core.reductions import REDUCTIONS, accumulator_type, fill_is_identity, on_type
@@ -80,6 +81,8 @@ def state_of(solve: Solver, problem: Scatter) -> State:
     state: State = {"count": counts_of(solve, problem)}
     checked = replace(problem, index=replace(problem.index, invalid="skip"))
     if is_exact_sum(problem):
+        if result.kind != "c" and (pair := pairs.summed(solve, checked)) is not None:
+            return state | {"pair": pair}
         specials, sums = exact_sums(solve, [checked])
         return state | specials | dict(sums)
     if facts.divides and not result.inexact:
@@ -90,9 +93,9 @@ def state_of(solve: Solver, problem: Scatter) -> State:
     return state | {"total": _reduced(solve, checked, facts.merge, wide)}
 
 
-def can_add(state: State, problem: Scatter) -> bool:
-    """Whether the state is at most a plain total and one count a row, and the problem keeps it so."""
-    if not state or state.keys() - {"count", "total"} or problem.omit_nan or problem.index.is_elementwise:
+def _can_add(state: State, problem: Scatter) -> bool:
+    """Whether the state has a pair or only a plain total, and one count a row, and will stay so."""
+    if not state or problem.omit_nan or problem.index.is_elementwise:
         return False
     facts = REDUCTIONS[_merge_of(problem)]
     is_copied = (
@@ -100,19 +103,27 @@ def can_add(state: State, problem: Scatter) -> bool:
         and problem.weights is None
         and _type_of(problem.src) is result_of(problem)
     )
+    is_plain = state.keys() <= {"count", "total"} and (facts.is_own_state or is_copied)
     counts_rows = "count" not in state or math.prod(state["count"].shape[1:]) == 1
-    return counts_rows and (facts.is_own_state or is_copied)
+    return counts_rows and (is_plain or "pair" in state)
 
 
-def add(solve: Solver, state: State, problem: Scatter) -> None:
-    """Reduce the terms into the state's own arrays, at no cost for the outputs that they miss."""
+def add(solve: Solver, state: State, problem: Scatter) -> bool:
+    """If possible, reduce the terms into the state itself, at no cost for the outputs that they miss."""
+    if not _can_add(state, problem):
+        return False
     index, merge = replace(problem.index, exact=False), _merge_of(problem)
+    if "pair" in state:
+        if (pair := pairs.summed(solve, problem, state["pair"])) is None:
+            return False
+        state["pair"], index = pair, replace(index, invalid="skip")
     if "total" in state:
         how = ("replace", False) if REDUCTIONS[merge].by_position else (merge, True)
         solve(Scatter(state["total"], 0, index, problem.src, *how, True, weights=problem.weights))
         index = replace(index, invalid="skip")
     if "count" in state:
         solve(Scatter(state["count"], 0, index, statistics.ones(problem), "sum", True, True))
+    return True
 
 
 def _statistic_state(solve: Solver, problem: Scatter, wide: DType) -> State:
@@ -250,7 +261,9 @@ def merged(solve: Solver, like: Scatter, states: Sequence[State]) -> State:
         return functools.reduce(functools.partial(_merged_statistics, like.reduce), filter(None, states))
     for name in {name: None for state in states for name in state}:
         parts = [state[name] for state in states if name in state]
-        merged[name] = parts if name == "total" else sum(parts[1:], parts[0])
+        merged[name] = parts if name in ("total", "pair") else sum(parts[1:], parts[0])
+    if "pair" in merged:
+        return _with_pairs(solve, merged, merged.pop("pair"))
     if "exponent" in merged:
         product = _with_exponent(
             solve, _stacked(merged["total"], facts.merge), _type_of(merged["total"][0]), True
@@ -259,6 +272,24 @@ def merged(solve: Solver, like: Scatter, states: Sequence[State]) -> State:
     elif "total" in merged:
         merged["total"] = _across(solve, merged["total"], facts.merge, _type_of(merged["total"][0]))
     return merged
+
+
+def _with_pairs(solve: Solver, state: State, held: list[Array]) -> State:
+    total = pairs.summed(solve, _stacked(pairs.parts_of(held), "sum")) if len(held) > 1 else held
+    if total is not None:
+        return state | {"pair": total[0]}
+    empty = library(held[0]).full(held[0], held[0].shape, 0, COMPLEX128)
+    return _with_digits(state, held) | {"pair": empty}
+
+
+def _with_digits(state: State, held: list[Array]) -> State:
+    return state | {place: state.get(place, 0) + each for place, each in pairs.as_digits(held).items()}
+
+
+def without_pair(state: State) -> State:
+    """The same, so that an exact sum is only integers."""
+    others = {name: each for name, each in state.items() if name != "pair"}
+    return _with_digits(others, [state["pair"]]) if "pair" in state else state
 
 
 def _type_of(array: Array) -> DType:
@@ -281,11 +312,16 @@ def finished(solve: Solver, like: Scatter, state: State) -> Array:
     """The result of `like`, of which only the reduction, the type, the fill and `exact` matter."""
     assert type(like.target) is Fresh
     result, fill, counts = like.target.dtype, like.target.fill, state.get("count")
-    facts, places = REDUCTIONS[on_type(like.reduce, result)], [name for name in state if type(name) is int]
+    facts = REDUCTIONS[on_type(like.reduce, result)]
+    if facts.divides or state.keys() != {"count", "pair"}:
+        state = without_pair(state)
+    places = [name for name in state if type(name) is int]
     if counts is None:
         return _across(solve, [state["total"]], facts.merge, result)
     lib = library(counts)
-    if is_exact_sum(like):
+    if "pair" in state:
+        out = _proved(solve, pairs.parts_of([state["pair"]]), result)
+    elif is_exact_sum(like):
         like = replace(like, target=replace(like.target, shape=state[places[0]].shape[: counts.ndim]))
         sums = ((place, state.get(place, 0)) for place in range(min(places), max(places) + 1))
         specials = {name: state[name] for name in {"rises", "falls"} & {*state}}

@@ -85,8 +85,7 @@ class Accumulator:
         kind |= {"type": problem.target.dtype, "type of terms": states.term_of(problem)}
         self._check_alike(kind)
         like = replace(problem, index=replace(problem.index, values=None), src=None, weights=None)
-        if states.can_add(self._state, problem):
-            states.add(execute, self._state, problem)
+        if states.add(execute, self._state, problem):
             self._like = _prevailing(self._like, like)
         elif problem.index.size <= _WHOLE_RATIO * problem.src.shape[0]:
             self._take_in(like, kind, states.state_of(execute, problem))
@@ -139,7 +138,8 @@ class Accumulator:
         from torch import distributed
 
         device, sums = self._kind.get("device"), self._options["exact"] and "total" not in self._state
-        shapes = {name: tuple(each.shape) for name, each in self._state.items()}
+        own = states.without_pair(self._state)
+        shapes = {name: tuple(each.shape) for name, each in own.items()}
         kind = self._kind | {"device": getattr(device, "type", device)} if self._kind else {}
         # Integer sums are added where they lie. Any other state travels whole, to be merged in order.
         whole = (
@@ -172,7 +172,7 @@ class Accumulator:
                 sorted((item for each in present for item in each[3].items()), key=lambda item: item[1])
             ).items():
                 zeros = torch.zeros(shape, dtype=torch.int64, device="cpu" if device == "NumPy" else device)
-                distributed.all_reduce(zeros.add_(torch.as_tensor(self._state.get(name, 0))), group=group)
+                distributed.all_reduce(zeros.add_(torch.as_tensor(own.get(name, 0))), group=group)
                 state[name] = zeros.numpy() if device == "NumPy" else zeros
         self._like, self._kind, self._state = _prevailing(self._like, like), kind | {"device": device}, state
 

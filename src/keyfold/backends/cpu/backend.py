@@ -17,7 +17,7 @@ from keyfold.core.spec import Buffers, Spec
 __all__ = ["NAME", "guess_length", "has_shortcuts", "plan", "run"]
 
 NAME = "cpu"
-HAS_STATISTICS = KEEPS_EXPONENTS = REHEARSES = True
+HAS_STATISTICS = KEEPS_EXPONENTS = KEEPS_PAIRS = REHEARSES = True
 
 
 def has_shortcuts(device: Any) -> bool:

@@ -20,7 +20,7 @@ from keyfold.core.errors import MAX_SIZE, BadData
 from keyfold.core.spec import Buffers, Spec
 
 NAME = "triton"
-HAS_STATISTICS = KEEPS_EXPONENTS = REHEARSES = False
+HAS_STATISTICS = KEEPS_EXPONENTS = KEEPS_PAIRS = REHEARSES = False
 
 
 def has_shortcuts(device: torch.device) -> bool:

@@ -195,8 +195,7 @@ class Emitter:
             result = [part.is_nan().choose(math.nan, part) for part in result]
         new = converted(result, variant.out.dtype)
         if variant.exact:  # a zero is +0, even by underflow
-            bits = new[0].bits()
-            new = [(bits << 1).equals(0).choose(0, bits).view(new[0].dtype)]
+            new = [(part.bits() << 1).equals(0).choose(0, part.bits()).view(part.dtype) for part in new]
         span = self.span("out", out, active)
         store(
             self.builder, variant.out, span, [untouched.choose(*pair) for pair in zip(old, new, strict=True)]

@@ -38,7 +38,7 @@ class ProvenSum(Reducer):
 
     def lift(self, term: Number, position: Vector) -> State:
         value = convert(term[0], FLOAT64) + 0.0  # so that no term looks like the identity
-        return [value, *[value.alike(-0.0)] * (len(self.planes) - 1)]
+        return [value, *term[1:], *[value.alike(-0.0)] * (len(self.planes) - len(term))]
 
     def merge(self, a: State, b: State) -> State:
         high, error = two_sum(a[0], b[0])
@@ -60,6 +60,9 @@ class ProvenSum(Reducer):
         return [*high, total], (total - low).equals(value) & (total - value).equals(low)
 
     def finish(self, state: State, count: Vector) -> Number:
+        if self.variant.out and self.variant.out.dtype.kind == "c":  # an unrounded pair
+            high, low = two_sum(*state[:2])
+            return [(state[2].equals(0) & low.is_finite()).choose(high, math.nan), low]
         if len(state) == 3:
             return [self._proven(state, count)]
         divides, doubts = REDUCTIONS[self.variant.reduce].divides, state[1].differs(0)
