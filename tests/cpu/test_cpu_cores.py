@@ -1,12 +1,16 @@
 """The ways in which many threads share a table or a sort, and how many there are by default."""
 
+import copy
+
 import numpy as np
 import pytest
 
 import keyfold as kf
 import reference
+from keyfold import backends
 from keyfold.backends.cpu.plan import plan_sort
 from keyfold.backends.cpu.runtime.threads import quota
+from keyfold.core import settings
 from keyfold.core.settings import MAX_THREADS
 from support import NUMPY, draw, draw_index
 
@@ -31,6 +35,9 @@ SHARED = {
     "replace": lambda x, i: (kf.scatter_, (x[:SIZE, 0], 0, i, x[:, 1]), {}),
     "few columns": lambda x, i: (kf.scatter_add_, (x[:SIZE, :2], 0, np.stack([i, i[::-1]], 1), x), {}),
     "sparse": lambda x, i: (kf.aggregate, (x[:, 0].astype("f4"), i * 40), {"size": SIZE * 40}),
+    "heads": lambda x, i: (kf.aggregate, (x.T.copy()[:2], i), {"size": SIZE, "dim": 1}),
+    "swapped": lambda x, i: (kf.aggregate, (x.astype(">f8")[:, ::2], i), {"size": SIZE}),
+    "variance": lambda x, i: (kf.aggregate, (x[:, :2], i, "var"), {"size": SIZE, "nan": "omit"}),
     "joint": lambda x, i: (kf.bincount, ((i % 300, i // 300), x[:, 0]), {"length": (300, 234)}),
 }
 
@@ -40,9 +47,35 @@ def test_owners_of_keys_keep_the_order_of_one_thread(rng, set_threads, name):
     function, args, options = SHARED[name](draw(rng, (COUNT, 3), "float64"), _uneven(rng, COUNT, SIZE))
     set_threads(1)
     first = NUMPY.check(function, *args, **options, invalid="skip")
-    set_threads(16)
+    for threads in (3, 16):
+        set_threads(threads)
+        with settings.changed(insists=True):
+            for _ in range(3):  # the last is prepared
+                found = function(*copy.deepcopy(args), **options, invalid="skip")
+                assert np.array_equal(reference.bits(found), reference.bits(first))
     assert kf.explain(function, *args, **options, invalid="skip").plan.schedule.owners > 1
-    reference.check(NUMPY.check(function, *args, **options, invalid="skip"), first)
+
+
+def test_owners_of_rows_in_several_tiles(rng, set_threads):
+    src, index = draw(rng, (9000, 20), "float64"), _uneven(rng, 9000, 40_000)
+    results = []
+    for threads in (1, 16):
+        set_threads(threads)
+        with backends.force("cpu", "table"):
+            results.append(NUMPY.check(kf.aggregate, src, index, size=40_000, invalid="skip"))
+            schedule = kf.explain(kf.aggregate, src, index, size=40_000).plan.schedule
+    assert schedule.owners > 1 and schedule.tile_width < 20
+    reference.check(*results)
+
+
+def test_owners_of_millions_of_keys_each(rng, set_threads):
+    size = 2**24 + 3
+    src, index = draw(rng, 2**20 + 9, "float64"), np.append(draw_index(rng, 2**20 + 7, size), [0, size - 1])
+    set_threads(3)
+    assert 1 < kf.explain(kf.aggregate, src, index).plan.schedule.owners < 8
+    with settings.changed(insists=True):
+        for _ in range(3):  # the last is prepared
+            assert np.array_equal(kf.aggregate(src, index), np.bincount(index, src))
 
 
 def test_owners_write_nothing_before_an_error(rng, set_threads):

@@ -27,7 +27,7 @@ class Schedule:
 
     threads: int = 1
     slices: int = 1  # as in the order, or any number where the arithmetic is exact
-    owners: int = 1  # ranges of keys, each with a task that picks out its entries
+    owners: int = 1  # ranges of keys, each with a task to which its entries are dealt
     tile_width: int = 1
     lanes: int = 1
     batches: int = 1  # that a task takes together

@@ -189,8 +189,9 @@ def _tile_width(spec: Spec, strategy: str, slot_bytes: int) -> int:
 
 
 def _owners(spec: Spec, strategy: str, wanted: int, slot_bytes: int) -> int:
-    # Every owner reads every key, which for a scalar in a cache takes about as long as adding it.
-    if spec.width == 1 and wanted < 4 and spec.size * slot_bytes <= tuning.FAR_CACHE_BYTES:
+    # Dealing a scalar takes longer than adding it, unless its slot is far beyond the last cache.
+    is_far = spec.size * slot_bytes > (1 if is_sparse(spec) else 4) * tuning.FAR_CACHE_BYTES
+    if spec.width == 1 and wanted < 4 and not is_far:
         return 1
     most = 8 if strategy == "hash" else wanted  # each has a map with room for every entry
     return greatest(least(wanted, most, spec.size), 1)

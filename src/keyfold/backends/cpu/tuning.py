@@ -45,3 +45,5 @@ SHARED_SORT_FROM = 1 << 19
 BUCKET_THREADS, BUCKETS = 4, 128
 # A core can fill the runs of so many keys at once, in an order that does not fit its caches.
 FEW_STREAMS = 2048
+# Rows of up to this size share a cache line with so many others that they are dealt to their owners.
+DEALT_ROW_BYTES = 32

@@ -7,6 +7,8 @@ from keyfold.backends.cpu.codegen.memory import Access, Cover
 from keyfold.core.dtypes import UINT64, DType
 
 BLOCK = 512  # keys read at a time: 4 KB, which stays in the first cache beside a table
+STINT_BITS = 11
+STINT = 1 << STINT_BITS  # entries for which a hot key is elected, and that are dealt to their owners together
 LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1  # of a word
 DROPPED, BAD = -1, -2  # what stands for an entry that has no key
 SPARE_ROWS = 8  # a hot key is spread over this many rows, to hide the delay from a store to its reload
@@ -109,7 +111,7 @@ class Variant(NamedTuple):
     elementwise: bool = False  # each column has keys of its own
     wide: bool = False  # a row is more than one vector
     batched: bool = False
-    filters: bool = False  # threads own ranges of keys
+    dealt: bool = False  # threads own ranges of keys
     hashes: bool = False
     direct: bool = False
     looks_ahead: bool = False  # slots, or the rows of runs, are prefetched
@@ -218,6 +220,22 @@ class Split:
 
 
 @dataclass(slots=True)
+class Deal:
+    """Entries that were dealt to the owners of their keys. Each stint has a record; see `owners`."""
+
+    address: int = 0
+    bytes: int = 0  # from one record to the next
+    state: int = 0  # where in a record its hot key's state lies
+    cards: int = 0  # and its entries
+    stints: int = 0  # of a slice
+    batches: int = 1  # 1 if all share their records
+    shift: int = 0  # a key's owner is `(key >> shift) * factor >> FACTOR_BITS`
+    factor: int = 0
+    copy: int = 0  # the kernel that copies the terms too, if any
+    pick: int = 0  # the kernel by which an owner takes up its entries
+
+
+@dataclass(slots=True)
 class Runs:
     """Run r is the sorted positions from `starts[r]` up to `starts[r + 1]`."""
 
@@ -253,11 +271,9 @@ class Job:
     split: Split = field(default_factory=Split)
     tables: Tables = field(default_factory=Tables)
     runs: Runs = field(default_factory=Runs)
-    keys: Strided = field(default_factory=Strided)  # written out for their owners
+    deal: Deal = field(default_factory=Deal)
     stage: int = 0  # kernels that the main one calls
     finish: int = 0
-    pick: int = 0
-    key_at: int = 0
     gather: Reader = field(default_factory=Reader)
     readers: int = 0
     reader: Reader = field(default_factory=Reader)  # the other readers follow the job
@@ -279,7 +295,8 @@ class Cursor:
     copies: int  # tables to merge when finishing
     hits: int  # terms of each output, for states that do not count their own
     hot: int
+    owner: int  # the number of the task's range of keys
     limit: int  # values of the index below this are keys as they stand
     used: int  # keys in the hash map
-    keys: int  # addresses of BLOCK words each
+    keys: int  # addresses of as many words as the block may have entries
     picked: int

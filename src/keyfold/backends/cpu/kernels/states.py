@@ -83,6 +83,26 @@ def store_state(emit: Emitter, table: Vector, slot: Vector, state: State) -> Non
         store(emit.builder, *place, [plane])
 
 
+def _apart(emit: Emitter, address: Vector) -> list[tuple[Access, Span]]:
+    """Where one state lies outside any table, with a word for each lane of each plane."""
+    lanes = emit.variant.lanes
+    return [
+        (Access(each), Span(address.value, WORD(8 * lanes * at), lanes))
+        for at, each in enumerate(emit.planes)
+    ]
+
+
+@state_primitive("long")
+def load_apart(emit: Emitter, address: Vector) -> State:
+    return [load(emit.builder, *place)[0] for place in _apart(emit, address)]
+
+
+@state_primitive()
+def store_apart(emit: Emitter, address: Vector, state: State) -> None:
+    for place, plane in zip(_apart(emit, address), state, strict=True):
+        store(emit.builder, *place, [plane])
+
+
 @state_primitive()
 def add_to_slot(
     emit: Emitter,

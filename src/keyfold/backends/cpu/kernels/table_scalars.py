@@ -8,7 +8,7 @@ strides to suit.
 from keyfold.backends.cpu.codegen.jit import inline, rolled, shared
 from keyfold.backends.cpu.codegen.primitives import call, integer_reader, pick, prefetch, rarely, within
 from keyfold.backends.cpu.kernels.index import key_of, read_value, slice_bounds
-from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, Cursor, Job
+from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, STINT, Cursor, Job
 from keyfold.backends.cpu.kernels.states import (
     add_term,
     add_to_slot,
@@ -19,7 +19,14 @@ from keyfold.backends.cpu.kernels.states import (
     store_state,
     write,
 )
-from keyfold.backends.cpu.kernels.table import NO_KEY, close_table, follow_hot_key, open_table
+from keyfold.backends.cpu.kernels.table import (
+    NO_KEY,
+    VOTERS_APART,
+    close_table,
+    elected,
+    end_stint,
+    open_table,
+)
 from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
 
 _value = integer_reader("keys")
@@ -43,27 +50,18 @@ def reduce_scalars(job: Job, task: int, worker: int) -> int:
         else:
             cursor.first, left, right = 0, first, min(first + BLOCK, stop)
         line, column = corner + cursor.first * index.entry, left
-        if job.tables.merge_rows and not job.split.replicates and right - left == BLOCK:
-            voters = (
-                _voter(job, line, left),
-                _voter(job, line, left + BLOCK // 2),
-                _voter(job, line, right - 1),
-            )
-            follow_hot_key(job, cursor, *voters)
+        if job.tables.merge_rows and not (job.split.replicates or first - start & STINT - 1):
+            end_stint(job, cursor)
+            if right - left == BLOCK:
+                a, b = _voter(job, line, left), _voter(job, line, left + VOTERS_APART)
+                c, d = _voter(job, line, left + 2 * VOTERS_APART), _voter(job, line, left + 3 * VOTERS_APART)
+                cursor.hot = elected(a, b, c, d)
         while column < right:
             column = call(job.stage, job, cursor, line, left, column, right)
         if job.status.bad:
             return 0
     for key in range(job.size * job.split.replicates):
-        call(
-            job.tables.merge_rows,
-            job,
-            cursor.table,
-            key,
-            key * SPARE_ROWS,
-            key * SPARE_ROWS + 1,
-            SPARE_ROWS - 1,
-        )
+        call(job.tables.merge_rows, job, cursor.table, key, key * SPARE_ROWS)
     close_table(job, cursor, cursor.limit - 1)
     return 0
 
@@ -86,10 +84,10 @@ def add_groups(job: Job, cursor: Cursor, line: int, left: int, column: int, righ
     # Once for each mode, so that the usual loop is compiled without the others' tests.
     if job.variant.has_spares and job.split.replicates:
         column = _add_groups(job, cursor, line, column, right, REPLICATED)
+    elif job.variant.holds_runs and _seems_sorted(job, line, column, right, cursor.hot):
+        column = _add_runs(job, cursor, line, column, right)
     elif job.variant.has_spares and cursor.hot != NO_KEY:
         column = _add_groups(job, cursor, line, column, right, HOT)
-    elif job.variant.holds_runs and _seems_sorted(job, line, column, right):
-        column = _add_runs(job, cursor, line, column, right)
     else:
         column = _add_groups(job, cursor, line, column, right, PLAIN)
     mode = (REPLICATED if job.split.replicates else HOT) if job.variant.has_spares else PLAIN
@@ -111,19 +109,20 @@ def _place(cursor: Cursor) -> tuple[int, ...]:
 
 
 @inline
-def _seems_sorted(job: Job, line: int, column: int, right: int) -> bool:
+def _seems_sorted(job: Job, line: int, column: int, right: int, hot: int) -> bool:
     first, second = _read(job, line, column), _read(job, line, min(column + 1, right - 1))
-    return (first == second) & within(_read(job, line, right - 1) - first, (right - column) // HELD_RUN)
+    rises_slowly = within(_read(job, line, right - 1) - first, (right - column) // HELD_RUN)
+    return (first == second) & (first > hot) & rises_slowly
 
 
 @inline
 def _add_runs(job: Job, cursor: Cursor, line: int, column: int, right: int) -> int:
     """A slot stays in a register while its key lasts, which changes no bit."""
-    limit = cursor.limit
+    limit, hot = cursor.limit, cursor.hot
     table, batch, src = cursor.table, cursor.batch, job.src.address + cursor.batch * job.src.batch
     while column < right:
         key = _read(job, line, column)
-        if rarely(not within(key, limit)):
+        if rarely(not within(key, limit) or key == hot):
             break
         state = load_state(job, table, key)
         while True:
@@ -176,7 +175,7 @@ def _add_groups(job: Job, cursor: Cursor, line: int, group: int, right: int, mod
 @inline
 def _prefetch_slots(job: Job, cursor: Cursor, line: int, group: int, stop: int) -> None:
     variant = job.variant
-    first = group + (OUTPUTS_AHEAD if variant.direct else SLOTS_AHEAD)
+    first = group + (OUTPUTS_AHEAD if variant.elementwise else SLOTS_AHEAD)
     if first + SPARE_ROWS <= stop:
         for turn in range(SPARE_ROWS):
             key, column = _read(job, line, first + turn), first + turn if variant.elementwise else 0

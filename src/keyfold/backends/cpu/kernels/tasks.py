@@ -65,6 +65,6 @@ def place_cursor(job: Job, cursor: Cursor, task: int) -> int:
     cursor.batch = task * split.batches
     cursor.column = column_tile * split.tile_width
     cursor.columns = min(split.tile_width, job.width - cursor.column)
-    cursor.low = owner * split.owned_keys
+    cursor.owner, cursor.low = owner, owner * split.owned_keys
     cursor.owned = min(split.owned_keys, job.size - cursor.low)
     return number

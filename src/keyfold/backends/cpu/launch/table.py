@@ -3,13 +3,21 @@
 from dataclasses import replace
 
 from keyfold.backends.cpu.codegen.jit import compiled
-from keyfold.backends.cpu.codegen.memory import Access
-from keyfold.backends.cpu.kernels import finish, hashing, owners, table, table_rows, table_scalars
-from keyfold.backends.cpu.kernels.jobs import SPARE_ROWS, Job, Reader, Split, Strided, Tables, Variant
+from keyfold.backends.cpu.kernels import finish, hashing, table, table_rows, table_scalars
+from keyfold.backends.cpu.kernels.jobs import (
+    SPARE_ROWS,
+    Deal,
+    Job,
+    Reader,
+    Split,
+    Tables,
+    Variant,
+)
+from keyfold.backends.cpu.launch import owners
 from keyfold.backends.cpu.launch.index import check, reader, readers_of, reading
-from keyfold.backends.cpu.launch.job import Run, sliced
+from keyfold.backends.cpu.launch.job import Run, access, sliced
 from keyfold.backends.cpu.launch.output import Output, addresses_of, tables_of, terms_variant
-from keyfold.backends.cpu.plan import Plan, slices_for, threads_for, with_operands
+from keyfold.backends.cpu.plan import Plan, with_operands
 from keyfold.core.dtypes import FLOAT64, position_type
 from keyfold.core.reductions import needs_hits
 from keyfold.core.spec import Buffers, Spec
@@ -27,13 +35,15 @@ def reduce(call: Run, plan: Plan, buffers: Buffers) -> int | None:
     checks = is_strict and spec.entries and (not groups or (spec.in_place and writes_early))
     fused = split.owners == 1 and plan.strategy != "hash" and _is_plain(spec)
     readers = readers_of(spec, buffers, call, with_kernels=bool(checks or not fused))
-    at, shared, written = addresses_of(call, spec, buffers), Job(), None
+    at, variant, deal, dealt = addresses_of(call, spec, buffers), _variant(plan, split), Deal(), None
+    gather = reader(spec.gather, at.gather) if spec.gather else Reader()
     if groups and split.owners > 1:
-        shared, written = _write_keys(call, spec, readers)
+        owning = Job(split=split, gather=gather)
+        spec, at, deal, dealt = owners.dealt(call, spec, at, variant, owning, readers)
+        variant = variant._replace(src=spec.src and access(spec.src))
     elif checks:
         call.launch(check(call, readers, spec.own_batch, spec.entries, spec.own_width))
 
-    variant = _variant(plan, split)
     if fused:
         if spec.width == 1:  # the inputs' columns then stand for their entries
             turned = with_operands(spec, lambda each: each._replace(column=each.entry), "src", "weights")
@@ -61,16 +71,12 @@ def reduce(call: Run, plan: Plan, buffers: Buffers) -> int | None:
         tables.address = call.scratch(
             tables.bytes * (groups * split.slices if split.slices > 1 else schedule.threads)
         )
-    job = output.job(
-        split=split, tables=tables, finish=finisher, keys=shared.keys, pick=shared.pick, key_at=shared.key_at
-    )
+    job = output.job(split=split, tables=tables, finish=finisher, deal=deal, gather=gather)
     if groups and fused:
         job.stage = compiled(table_scalars.add_groups, variant)
     elif groups:
-        staging = table_rows.Staging(variant.elementwise, variant.filters, variant.hashes, variant.direct)
+        staging = table_rows.Staging(variant.elementwise, variant.dealt, variant.hashes, variant.direct)
         job.stage = compiled(table_rows.stage, staging)
-    if spec.gather:
-        job.gather = reader(spec.gather, at.gather)
     job.status.highest = -1 if spec.measures else spec.size - 1
     kernel, facts = (table_scalars.reduce_scalars, values) if fused else (table_rows.reduce_rows, variant)
     words = call.job(kernel, facts, groups * split.slices, schedule.threads, job, readers)
@@ -78,31 +84,14 @@ def reduce(call: Run, plan: Plan, buffers: Buffers) -> int | None:
     if split.slices > 1:
         shares = ceil_div(split.owned_keys, greatest(finish.SLOTS_PER_TASK // tables.pitch, 1))
         call.write(call.job(finish.finish_slices, None, groups * shares, schedule.threads, job))
-    return call.status(done if written is None else written, "highest") + 1 if spec.measures else None
-
-
-def _write_keys(call: Run, spec: Spec, readers: list[Reader]) -> tuple[Job, int]:
-    """The job that has checked the keys and written them out for their owners, and its address."""
-    narrow, count = owners.Narrow(Access(position_type(spec.size))), spec.own_batch * spec.entries
-    threads = threads_for(count * 12, call.threads)
-    job = Job(
-        entries=spec.entries,
-        split=sliced(spec.entries, ceil_div(slices_for(count, threads), spec.own_batch)),
-        keys=Strided(
-            call.scratch((count + owners.LANES) * narrow.step),
-            spec.entries * narrow.step * (spec.own_batch > 1),
-        ),
-        pick=compiled(owners.pick_owned, narrow),
-        key_at=compiled(owners.key_at, narrow),
-    )
-    return job, call.launch(
-        call.job(owners.write_keys, narrow, spec.own_batch * job.split.slices, threads, job, readers)
-    )
+    return call.status(done if dealt is None else dealt, "highest") + 1 if spec.measures else None
 
 
 def _split(plan: Plan) -> Split:
     spec, schedule = plan.spec, plan.schedule
     owned = greatest(ceil_div(spec.size, schedule.owners), 1)
+    if schedule.owners > 1:
+        owned += -owned % (1 << owners.range_bits(spec))
     return sliced(
         spec.entries,
         schedule.slices,
@@ -127,8 +116,8 @@ def _variant(plan: Plan, split: Split, operands: Spec | None = None) -> Variant:
     counter = position_type(spec.entries + 1) if counts else None
     return terms_variant(operands or spec, lanes, lanes > 1 and spec.width % lanes != 0, counter)._replace(
         elementwise=spec.is_elementwise,
-        wide=spec.is_elementwise or split.tile_width > lanes,
-        filters=split.owners > 1,
+        wide=spec.is_elementwise or spec.width > lanes,
+        dealt=split.owners > 1,
         hashes=plan.strategy == "hash",
         direct=direct,
         paired=spec.exact and lanes == 1 and bool(spec.src and spec.src.dtype is FLOAT64),
