@@ -47,3 +47,5 @@ BUCKET_THREADS, BUCKETS = 4, 128
 FEW_STREAMS = 2048
 # Rows of up to this size share a cache line with so many others that they are dealt to their owners.
 DEALT_ROW_BYTES = 32
+# The most that is loaded at a time from rows that start anywhere: a wider load nearly always spans two lines.
+UNALIGNED_BYTES = 32

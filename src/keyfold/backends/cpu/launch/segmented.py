@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from keyfold.backends.cpu.codegen.jit import compiled
-from keyfold.backends.cpu.codegen.machine import REGISTER_BYTES
+from keyfold.backends.cpu.codegen.machine import LINE, REGISTER_BYTES
 from keyfold.backends.cpu.codegen.memory import Access, Cover
 from keyfold.backends.cpu.kernels import segmented as kernels
 from keyfold.backends.cpu.kernels.jobs import Job, Reader
@@ -14,7 +14,7 @@ from keyfold.backends.cpu.launch.sort import Found
 from keyfold.backends.cpu.launch.take import reordered
 from keyfold.backends.cpu.plan import Plan, threads_for
 from keyfold.backends.cpu.plan_reduction import flagged_type, short_state_bytes
-from keyfold.backends.cpu.tuning import FAR_CACHE_BYTES, LOOKAHEAD_BYTES, UNASKED_BYTES
+from keyfold.backends.cpu.tuning import FAR_CACHE_BYTES, LOOKAHEAD_BYTES, UNALIGNED_BYTES, UNASKED_BYTES
 from keyfold.core.dtypes import FLOAT64, position_type
 from keyfold.core.reductions import FLOAT32_TERMS
 from keyfold.core.spec import Operand, Spec, flat
@@ -138,5 +138,9 @@ def _vectors_for(spec: Spec, narrowest: int, widest: int) -> tuple[int, Cover | 
     lanes = int(power_of_two(widest))
     if narrowest == lanes:
         return lanes, None
-    piece = int(least(power_below(narrowest), REGISTER_BYTES // 8 // short_state_bytes(spec)))
+    assert spec.src
+    most = REGISTER_BYTES // 8 // short_state_bytes(spec)
+    if spec.src.entry % LINE:
+        most = min(most, UNALIGNED_BYTES // spec.src.dtype.itemsize)
+    piece = int(least(power_below(narrowest), most))
     return lanes, Cover(int(ceil_div(widest, piece)), piece)
