@@ -234,3 +234,23 @@ def test_a_sparse_sum_that_overflows_on_the_way_adds_each_row_once():
     src = np.float32([1, 3e38, 3e38, -3e38]).repeat(24).reshape(4, 24)
     found = kf.aggregate(src, [5, 9, 9, 9], size=20_000)  # into zeros that nothing writes first
     np.testing.assert_array_equal(found[[5, 9]], src[:2])
+
+
+@pytest.mark.parametrize(
+    ("heads", "width", "dtype", "options"),
+    [
+        (8, 4, "float32", {}),
+        (12, 8, "bfloat16", {"reduce": "mean"}),
+        (32, 16, "float32", {}),
+        (2, 32, "float32", {"nan": "omit"}),
+    ],
+)
+def test_heads_that_are_joined_into_one_row(rng, heads, width, dtype, options):
+    src, weights = draw(rng, (50, heads, width), dtype), draw(rng, (1500, heads), dtype)
+    index, gather = np.minimum(draw_index(rng, 1500, 90), 9), draw_index(rng, 1500, 50)
+    src[0, 1], weights[0, 0] = np.nan, np.inf
+    options = options | {"gather": gather, "weights": weights}
+    assert kf.explain(kf.aggregate, src, index, **options).plan.order.head_width == width
+    plain = NUMPY.check(kf.aggregate, src, index, **options)
+    for other in (kf.group(index), kf.group(index, 40_000)):
+        assert np.array_equal(reference.bits(kf.aggregate(src, other, **options)[:10]), reference.bits(plain))

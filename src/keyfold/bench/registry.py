@@ -26,7 +26,7 @@ from keyfold.bench.workloads.counts import Counts, SmallCounts
 from keyfold.bench.workloads.elements import Elements, SparseUpdate
 from keyfold.bench.workloads.exact import ExactCounts, ExactRows
 from keyfold.bench.workloads.fused import GridAt, Grouping, JointTable, Softmax
-from keyfold.bench.workloads.messages import Messages
+from keyfold.bench.workloads.messages import HeadMessages, Messages
 from keyfold.bench.workloads.rows import Rows, SmallRows
 from keyfold.bench.workloads.stand_in import StandIn
 from keyfold.core.reductions import SCATTER_REDUCTIONS
@@ -166,6 +166,7 @@ def _fused(s: Settings) -> Cases:
     # Half the edges, because the eager peers hold four arrays of messages at once here.
     learned = replace(graph, edges=s.entries(2**21), route="Groups", gradients=("src", "weights"))
     yield "2^21 messages, Groups, forward and backward with the weights' gradient", learned
+    yield "2^19 messages, 8 heads of 8", HeadMessages(s.entries(2**19), s.scaled(2**15), 8, 8)
     yield "edge softmax, 8 heads", Softmax(graph.edges, s.moved(8), graph.nodes)
     yield "edge softmax, 8 heads, forward and backward", Softmax(graph.edges, s.moved(8), graph.nodes, True)
     yield "group, 2^22 into 2^17", Grouping(graph.edges, graph.nodes)

@@ -18,6 +18,7 @@ class Order:
     slices: int = 1  # of the entries; each has its own table, and the tables are merged in order
     piece_length: int = 0  # of a long run
     replicates: bool = False  # each key has several slots, which its terms take in turn
+    head_width: int = 1  # heads are taken as one row, in which so many columns share a weight
     single: bool = False  # short runs are summed in single precision
 
 

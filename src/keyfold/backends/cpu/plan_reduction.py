@@ -19,6 +19,7 @@ from keyfold.backends.cpu.plan import (
     threads_for,
     wants_transposing,
     with_axes_swapped,
+    with_operands,
 )
 from keyfold.backends.cpu.runtime.threads import thread_count
 from keyfold.core import settings
@@ -42,12 +43,33 @@ def reduction(spec: Spec) -> Plan:
     valid = _valid_strategies(spec)
     if forced and forced not in valid:
         raise Inapplicable(forced)
+    if "runs" in valid and forced in (None, "runs") and (joined := _with_heads_joined(spec)):
+        threads = threads_for(_moved_bytes(spec), thread_count(spec.device))
+        return _plan_runs(joined, threads, "narrow heads are joined into wide rows", int(spec.width))
     strategy, reason = (forced, _FORCED) if forced else _choose(spec, valid)
     threads = threads_for(_moved_bytes(spec), thread_count(spec.device))
     return (
         _plan_runs(spec, threads, reason)
         if strategy == "runs"
         else _plan_table(spec, threads, strategy, reason)
+    )
+
+
+def _with_heads_joined(spec: Spec) -> Spec | None:
+    """As many as are a power of two, if each has a weight of its own, and together they make wide rows."""
+    weights, width = spec.weights, spec.width
+    if not weights or weights.column or weights.batch != weights.dtype.itemsize or width > tuning.JOINED_HEAD:
+        return None
+    for each in filter(None, (spec.src, spec.out, spec.base)):
+        if each.column != each.dtype.itemsize or each.batch != width * each.column:
+            return None
+    heads = spec.batch & -spec.batch
+    joined = replace(spec, batch=spec.batch // heads, width=width * heads)
+    if heads == 1 or width & width - 1 or not sums_in_single(joined):
+        return None
+    joined = replace(joined, weights=weights._replace(column=weights.batch))
+    return with_operands(
+        joined, lambda each: each._replace(batch=each.batch * heads), "src", "out", "base", "weights"
     )
 
 
@@ -235,11 +257,16 @@ def _most_lanes(spec: Spec) -> int:
     return min(REGISTER_BYTES // short_state_bytes(spec), 128)
 
 
-def _plan_runs(spec: Spec, threads: int, reason: str) -> Plan:
+def _plan_runs(spec: Spec, threads: int, reason: str, head_width: int = 1) -> Plan:
     assert spec.src
     lanes, is_plain = lanes_for(spec, spec.width, _most_lanes(spec)), not (spec.omit_nan or spec.return_arg)
     is_light = sums_in_single(spec) or (REDUCTIONS[spec.reduce].compares and spec.term is FLOAT32)
-    if is_plain and is_light and not lies_apart(spec.src, spec.out, spec.base, spec.weights):
+    if (
+        is_plain
+        and is_light
+        and head_width == 1
+        and not lies_apart(spec.src, spec.out, spec.base, spec.weights)
+    ):
         # These need few registers for their terms, so they may take half as many again to save a pass.
         lanes += lanes // 2 * (ceil_div(spec.width, lanes + lanes // 2) < ceil_div(spec.width, lanes))
     # Heads of one row are read together; batches that lie apart are not.
@@ -257,7 +284,13 @@ def _plan_runs(spec: Spec, threads: int, reason: str) -> Plan:
         )
     schedule = Schedule(threads, slices, 1, tile, lanes, batches, block_width=block)
     schedule = replace(schedule, sorts_gather=bool(spec.gather), sorts_weights=_sorts_weights(spec))
-    return Plan(spec, "runs", Order(1, piece_length, single=sums_in_single(spec)), schedule, tuple(reasons))
+    return Plan(
+        spec,
+        "runs",
+        Order(1, piece_length, False, head_width, sums_in_single(spec)),
+        schedule,
+        tuple(reasons),
+    )
 
 
 def _is_by_entry(spec: Spec) -> bool:

@@ -49,3 +49,5 @@ FEW_STREAMS = 2048
 DEALT_ROW_BYTES = 32
 # The most that is loaded at a time from rows that start anywhere: a wider load nearly always spans two lines.
 UNALIGNED_BYTES = 32
+# A head of up to so many columns fills too few registers to be worth a pass of its own.
+JOINED_HEAD = 64

@@ -190,3 +190,47 @@ def _scipy_csr(w: Messages, a: Operands) -> Call | None:
         return lambda values, rows: csr_array((values, columns, offsets), (w.nodes,) * 2) @ rows
 
     return _by_matrix(w, a, prepare)
+
+
+@dataclass(frozen=True)
+class HeadMessages(Workload):
+    """Each edge has a weight for each head, as in attention."""
+
+    edges: int
+    nodes: int
+    heads: int
+    width: int
+
+    def draw(self, inputs: Inputs) -> dict[str, Any]:
+        return {
+            "index": inputs.index("degrees", self.edges, self.nodes),
+            "gather": inputs.index("degrees", self.edges, self.nodes, row=0),
+            "src": inputs.values((self.nodes, self.heads, self.width), "float32"),
+            "weights": inputs.values((self.edges, self.heads), "float32", "weights"),
+        }
+
+    def expected(self, a: Operands) -> list[Expected]:
+        def terms(edges: np.ndarray) -> np.ndarray:
+            return a.src[a.gather[edges]] * a.weights[edges, :, None].astype(np.float64)
+
+        return [scattered(a.index, terms, a.src.shape, "float32")]
+
+    def moved_bytes(self, a: Operands) -> int:
+        return 2 * a.src.nbytes + a.weights.nbytes + a.index.nbytes + a.gather.nbytes
+
+    def keyfold(self, a: Operands) -> Call:
+        return lambda: kf.aggregate(a.src, a.index, size=self.nodes, gather=a.gather, weights=a.weights)
+
+
+@peer(HeadMessages, "gather, index_add_", "torch", group="eager", modes=True)
+def _eager_heads(w: HeadMessages, a: Operands) -> Call:
+    def call() -> Any:
+        messages = a.src.index_select(0, a.gather).mul_(a.weights[..., None])
+        return (
+            a.xp.zeros_like(a.src)
+            .view(w.nodes, -1)
+            .index_add_(0, a.index, messages.flatten(1))
+            .view_as(a.src)
+        )
+
+    return call

@@ -21,6 +21,7 @@ class Access(NamedTuple):
     dtype: DType
     step: str = "unit"  # between lanes: "unit", "repeat" (stride 0) or "any"
     swapped: bool = False
+    period: int = 1  # lanes that share each element
 
 
 class Cover(NamedTuple):
@@ -63,6 +64,9 @@ def byte_pointer(builder: Any, address: Any, offset: Any) -> Any:
 def load(builder: Any, access: Access, span: Span) -> Number:
     if access.step == "repeat" and span.lanes > 1:
         return [part.repeated(span.lanes) for part in load(builder, access, Span(span.address, span.offset))]
+    if (times := min(access.period, span.lanes)) > 1:
+        few = load(builder, access._replace(period=1), Span(span.address, span.offset, span.lanes // times))
+        return [part.stretched(times) for part in few]
     if span.cover:
         pieces = [load(builder, access, piece) for piece in _pieces(builder, access, span)]
         return [Vector.joined(parts, span.lanes) for parts in zip(*pieces, strict=True)]

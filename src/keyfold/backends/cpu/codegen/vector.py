@@ -70,6 +70,13 @@ class Vector:
         single = self.builder.insert_element(blank, self.value, ir.IntType(32)(0))
         return self.holding(shuffle(self.builder, single, blank, [0] * lanes))
 
+    def stretched(self, times: int) -> "Vector":
+        """Each lane so many times over."""
+        if self.lanes == 1:
+            return self.repeated(times)
+        picks = [lane // times for lane in range(self.lanes * times)]
+        return self.holding(shuffle(self.builder, self.value, self.value, picks))
+
     def holding(self, value: Any, dtype: DType | None = None) -> "Vector":
         return Vector(self.builder, value, dtype or self.dtype)
 

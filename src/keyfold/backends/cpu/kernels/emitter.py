@@ -73,6 +73,7 @@ class Emitter:
     def offset(self, name: str, batch: Vector, entry: Vector, column: Vector) -> Vector:
         access = getattr(self.variant, name)
         step = {"unit": access.dtype.itemsize, "repeat": 0}.get(access.step, self.field(f"{name}.column"))
+        column = column >> access.period.bit_length() - 1
         return batch * self.field(f"{name}.batch") + entry * self.field(f"{name}.entry") + column * step
 
     def read(self, name: str, batch: Vector, entry: Vector, column: Vector, active: Vector) -> Number:

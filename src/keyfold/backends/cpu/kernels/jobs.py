@@ -167,6 +167,10 @@ class Variant(NamedTuple):
         return self._vector_bytes(self.src)
 
     @property
+    def weights_bytes(self) -> int:
+        return self._vector_bytes(self.weights)
+
+    @property
     def out_bytes(self) -> int:
         return self._vector_bytes(self.base)
 

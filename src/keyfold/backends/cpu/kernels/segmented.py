@@ -295,7 +295,8 @@ def _prefetch_term(job: Job, batch: int, position: int, column: int, right: int,
         straddles = (job.src.address | job.src.entry) & LINE - 1
         if not variant.src_bytes or ((variant.ordered or variant.gathers) and straddles):
             prefetch(address + (right - column - 1) * job.src.column)
-    if asks == ASKS_MEMORY and variant.ordered and (variant.gathers or variant.weighted):
+    is_far = asks == ASKS_MEMORY or variant.weights_bytes > 0
+    if is_far and variant.ordered and (variant.gathers or variant.weighted):
         entry = _order(job, runs.order, (position + 2 * runs.lookahead) * variant.order_bytes)
         if variant.gathers and not variant.gather_is_sorted:
             prefetch(job.gather.values.address + entry * job.gather.values.entry)

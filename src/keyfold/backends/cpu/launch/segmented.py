@@ -66,6 +66,8 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
         gather=spec.gather and reading(spec.gather).values,
         gather_is_sorted=bool(found.order and plan.schedule.sorts_gather),
     )
+    if terms.weights:
+        terms = terms._replace(weights=terms.weights._replace(period=plan.order.head_width))
     tile_strips = ceil_div(schedule.tile_width, schedule.lanes)
     tiles = ceil_div(strips, tile_strips)
     # One position more than there are, for the empty runs at the end.
