@@ -225,12 +225,7 @@ class HeadMessages(Workload):
 @peer(HeadMessages, "gather, index_add_", "torch", group="eager", modes=True)
 def _eager_heads(w: HeadMessages, a: Operands) -> Call:
     def call() -> Any:
-        messages = a.src.index_select(0, a.gather).mul_(a.weights[..., None])
-        return (
-            a.xp.zeros_like(a.src)
-            .view(w.nodes, -1)
-            .index_add_(0, a.index, messages.flatten(1))
-            .view_as(a.src)
-        )
+        messages = a.src.index_select(0, a.gather).mul_(a.weights[..., None]).flatten(1)
+        return a.xp.zeros_like(a.src).flatten(1).index_add_(0, a.index, messages).view_as(a.src)
 
     return call

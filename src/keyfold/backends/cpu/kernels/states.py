@@ -15,7 +15,7 @@ from keyfold.backends.cpu.codegen.vector import Vector
 from keyfold.backends.cpu.kernels.emitter import Emitter, state_primitive
 from keyfold.backends.cpu.kernels.proofs import ProvenSum
 from keyfold.backends.cpu.kernels.reducers import State
-from keyfold.core.dtypes import BOOL
+from keyfold.core.dtypes import BOOL, COMPLEX128
 
 
 @state_primitive("long")
@@ -74,7 +74,10 @@ def finite_or(emit: Emitter, short: State, long: State) -> State:
 
 @state_primitive("long")
 def load_state(emit: Emitter, table: Vector, slot: Vector) -> State:
-    return [load(emit.builder, *place)[0] for place in emit.slots(table, slot)]
+    places = emit.slots(table, slot)
+    if emit.variant.paired:  # as whole vectors, since a gather takes ten times as long
+        places[:2] = [(Access(COMPLEX128), places[0][1])]
+    return [plane for place in places for plane in load(emit.builder, *place)]
 
 
 @state_primitive()
