@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from keyfold.backends import Inapplicable
 from keyfold.backends.cpu import tuning
-from keyfold.backends.cpu.codegen.machine import IS_X86, LAST_CACHE_BYTES, REGISTER_BYTES
+from keyfold.backends.cpu.codegen.machine import HAS_MANY_REGISTERS, IS_X86, LAST_CACHE_BYTES, REGISTER_BYTES
 from keyfold.backends.cpu.kernels.jobs import BLOCK
 from keyfold.backends.cpu.kernels.reducers import reducer_for
 from keyfold.backends.cpu.plan import (
@@ -192,7 +192,7 @@ def _plan_table(spec: Spec, threads: int, strategy: str, reason: str) -> Plan:
     # Only the shortest loop, a plain sum's, overlaps its misses in the last cache by itself.
     is_plain_sum = spec.reduce == "sum" and spec.include_self and not (spec.exact or spec.omit_nan)
     in_use = slots * slot_bytes * least(threads, independent * slices)
-    is_far = looks_ahead and (not is_plain_sum or 2 * in_use > tuning.FAR_CACHE_BYTES)
+    is_far = looks_ahead and (not is_plain_sum or 4 * in_use > 3 * tuning.FAR_CACHE_BYTES)
     schedule = Schedule(threads, slices, owners, tile, lanes, 1, transposed, looks_ahead, is_far)
     return Plan(spec, strategy, Order(fixed, 0, replicates), schedule, tuple(reasons))
 
@@ -212,7 +212,8 @@ def _tile_width(spec: Spec, strategy: str, slot_bytes: int) -> int:
 
 def _owners(spec: Spec, strategy: str, wanted: int, slot_bytes: int) -> int:
     # Dealing a scalar takes longer than adding it, unless its slot is far beyond the last cache.
-    is_far = spec.size * slot_bytes > (1 if is_sparse(spec) else 4) * tuning.FAR_CACHE_BYTES
+    misses_more = is_sparse(spec) or REDUCTIONS[spec.reduce].divides
+    is_far = spec.size * slot_bytes > (1 if misses_more else 4) * tuning.FAR_CACHE_BYTES
     if spec.width == 1 and wanted < 4 and not is_far:
         return 1
     most = 8 if strategy == "hash" else wanted  # each has a map with room for every entry
@@ -260,7 +261,9 @@ def _most_lanes(spec: Spec) -> int:
 def _plan_runs(spec: Spec, threads: int, reason: str, head_width: int = 1) -> Plan:
     assert spec.src
     lanes, is_plain = lanes_for(spec, spec.width, _most_lanes(spec)), not (spec.omit_nan or spec.return_arg)
-    is_light = sums_in_single(spec) or (REDUCTIONS[spec.reduce].compares and spec.term is FLOAT32)
+    is_light = sums_in_single(spec) or (
+        REDUCTIONS[spec.reduce].compares and spec.term is FLOAT32 and HAS_MANY_REGISTERS
+    )
     if (
         is_plain
         and is_light

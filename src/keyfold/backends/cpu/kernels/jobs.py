@@ -219,7 +219,7 @@ class Split:
     # These follow from lengths, so as variants they would compile as an input grows.
     replicates: int = 0  # every key has SPARE_ROWS slots, which its terms take in turn
     looks_ahead: int = 0  # slots are prefetched
-    is_far: int = 0  # by any loop, however short
+    is_far: int = 0  # even if no key is hot
     revisits: int = 0  # the outputs of one row after another are prefetched, all of them
 
 

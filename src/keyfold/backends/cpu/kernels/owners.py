@@ -20,12 +20,23 @@ from keyfold.backends.cpu.codegen.primitives import (
     pick,
     prefetch,
     stack_words,
+    within,
     words_at,
 )
 from keyfold.backends.cpu.codegen.vector import Vector
 from keyfold.backends.cpu.kernels.emitter import Emitter, state_primitive
 from keyfold.backends.cpu.kernels.index import prefetch_bytes, read_keys, slice_bounds
-from keyfold.backends.cpu.kernels.jobs import BAD, BLOCK, SPARE_ROWS, STINT, STINT_BITS, Cursor, Job, Strided
+from keyfold.backends.cpu.kernels.jobs import (
+    BAD,
+    BLOCK,
+    DROPPED,
+    SPARE_ROWS,
+    STINT,
+    STINT_BITS,
+    Cursor,
+    Job,
+    Strided,
+)
 from keyfold.backends.cpu.kernels.states import add_to_slot, store_apart
 from keyfold.backends.cpu.kernels.table import NO_KEY, VOTERS_APART, elected, emptied
 from keyfold.backends.cpu.kernels.tasks import new_cursor, note_highest
@@ -96,8 +107,7 @@ def vote(address: int) -> int:
 
 @inline
 def _deal(job: Job, cursor: Cursor, room: int, record: int) -> None:
-    cards, owners = words_at(cursor.keys), words_at(room)
-    count, hot, nobody = cursor.rows, cursor.hot, job.split.owners
+    cards, count, hot = words_at(cursor.keys), cursor.rows, cursor.hot
     words_at(record)[0], words_at(record)[1] = hot, 0
     for i in range(count):
         cards[i] = cards[i] << STINT_BITS | i
@@ -107,27 +117,26 @@ def _deal(job: Job, cursor: Cursor, room: int, record: int) -> None:
             cards[kept] = card = cards[i]
             kept += card >> STINT_BITS != hot
         count = kept
-    for i in range(count):
-        owners[i] = clamp((cards[i] >> job.deal.shift + STINT_BITS) * job.deal.factor >> FACTOR_BITS, nobody)
     for i in range(count, count + GROUP - 1 & -GROUP):
-        owners[i] = nobody
-    if nobody <= FEW_OWNERS:
-        _pick_for_each(job, cursor, room, record, count)
+        cards[i] = DROPPED
+    if job.split.owners <= FEW_OWNERS:
+        _pick_for_each(job, cursor, record, count)
     else:
         _sort(job, cursor, room, record, count)
 
 
 @inline
-def _pick_for_each(job: Job, cursor: Cursor, room: int, record: int, count: int) -> None:
-    cards, owners, place = words_at(cursor.keys), words_at(room), 0
+def _pick_for_each(job: Job, cursor: Cursor, record: int, count: int) -> None:
+    cards, share, place = words_at(cursor.keys), job.split.owned_keys << STINT_BITS, 0
     coming, to = _next_stint(job.reader.values, cursor), record + job.deal.cards
     for owner in range(job.split.owners):
         for group in range(0, count, GROUP):
             prefetch(coming + (owner * count + group >> 1) * job.reader.values.entry)
             prefetch(to + job.deal.bytes + place * job.variant.step)
             for turn in range(GROUP):
-                _put(job, to, place * job.variant.step, cards[group + turn])
-                place += owners[group + turn] == owner
+                card = cards[group + turn]
+                _put(job, to, place * job.variant.step, card)
+                place += within(card - owner * share, share)
         words_at(record + 16)[owner] = place
 
 
@@ -135,6 +144,9 @@ def _pick_for_each(job: Job, cursor: Cursor, room: int, record: int, count: int)
 def _sort(job: Job, cursor: Cursor, room: int, record: int, count: int) -> None:
     cards, owners, ends, total = words_at(cursor.keys), words_at(room), words_at(record + 16), 0
     coming, to = _next_stint(job.reader.values, cursor), record + job.deal.cards
+    for i in range(count + GROUP - 1 & -GROUP):  # one owner more takes the dropped entries
+        owner = (cards[i] >> job.deal.shift + STINT_BITS) * job.deal.factor >> FACTOR_BITS
+        owners[i] = clamp(owner, job.split.owners)
     for owner in range(job.split.owners + 1):
         ends[owner] = 0
     for group in range(0, count, GROUP):

@@ -24,7 +24,7 @@ from keyfold.backends.cpu.kernels.table import NO_KEY, close_table, end_stint, m
 from keyfold.backends.cpu.kernels.tasks import new_cursor, place_cursor
 
 NO_SLOT = -(2**63)
-SLOTS_AHEAD = 16
+SLOTS_AHEAD, SCALARS_AHEAD = 16, 128
 ROWS_AHEAD = 32
 
 
@@ -69,12 +69,15 @@ def reduce_rows(job: Job, task: int, worker: int) -> int:
                 cursor.hot = vote(cursor.keys) if cursor.rows == BLOCK else NO_KEY
         count = cursor.rows
         call(job.stage, job, cursor)
-        if variant.looks_ahead and variant.lanes == 1:  # the lines of a whole block fit the first cache
-            for staged in range(count * columns if variant.elementwise else count):
+        if variant.looks_ahead and variant.lanes == 1:
+            for staged in range(count * columns if variant.elementwise else min(count, SCALARS_AHEAD)):
                 _prefetch_slot(job, table, slots[staged], 0)
         for staged in range(count):
             i = picked[staged] if variant.dealt else staged
-            entry, later = first + i, min(staged + SLOTS_AHEAD, count - 1)
+            entry, later = (
+                first + i,
+                min(staged + (SLOTS_AHEAD if variant.lanes > 1 else SCALARS_AHEAD), count - 1),
+            )
             row = clamp(rows[i], job.rows - 1) if variant.gathers else entry
             if variant.lanes > 1:  # otherwise the loop is too short to hide the cost of asking
                 coming = picked[later] if variant.dealt else later if variant.gathers else i + ROWS_AHEAD
@@ -86,7 +89,7 @@ def reduce_rows(job: Job, task: int, worker: int) -> int:
                     prefetch(index.address + batch * index.batch + (entry + BLOCK) * index.entry)
             for c in range(0, columns if variant.wide else 1, variant.lanes):
                 slot, along = (slots[staged * columns + c], 0) if variant.elementwise else (slots[staged], c)
-                if variant.looks_ahead and variant.lanes > 1:
+                if variant.looks_ahead and not variant.elementwise:
                     _prefetch_slot(job, table, slots[later], along)
                 if not variant.direct:
                     add_to_slot(job, table, slot + along, batch, entry, row, left + c, columns - c)

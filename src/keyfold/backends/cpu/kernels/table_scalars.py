@@ -86,7 +86,7 @@ def add_groups(job: Job, cursor: Cursor, line: int, left: int, column: int, righ
         column = _add_groups(job, cursor, line, column, right, REPLICATED)
     elif job.variant.holds_runs and _seems_sorted(job, line, column, right, cursor.hot):
         column = _add_runs(job, cursor, line, column, right)
-    elif job.variant.has_spares and cursor.hot != NO_KEY:
+    elif job.variant.has_spares and (cursor.hot != NO_KEY or job.split.is_far):  # which prefetches
         column = _add_groups(job, cursor, line, column, right, HOT)
     else:
         column = _add_groups(job, cursor, line, column, right, PLAIN)
@@ -154,8 +154,8 @@ def _add_groups(job: Job, cursor: Cursor, line: int, group: int, right: int, mod
             prefetch(src_ahead + group * variant.src_bytes)
         if not variant.elementwise and job.split.revisits:
             prefetch(base_ahead + min(group, job.size) * job.base.entry)
-        # The processor overlaps so short a loop's misses by itself, if they are many and end in a cache.
-        if job.split.looks_ahead if variant.direct or variant.exact or mode == HOT else job.split.is_far:
+        # The processor overlaps the plain loop's misses by itself, if they are many and end in a cache.
+        if job.split.looks_ahead and (variant.direct or variant.exact or mode == HOT):
             _prefetch_slots(job, cursor, line, group, right if variant.elementwise else job.entries)
         if variant.adds_in_fours:
             if rarely(not _add_four(job, place, line, group, limit, 0, mode)):

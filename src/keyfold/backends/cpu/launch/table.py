@@ -52,7 +52,7 @@ def reduce(call: Run, plan: Plan, buffers: Buffers) -> int | None:
         values = reading(spec.indices[0], variant.elementwise)
         variant = variant._replace(keys=values.values)
         split.replicates, split.looks_ahead = plan.order.replicates, schedule.looks_ahead
-        split.is_far = schedule.is_far and not variant.elementwise
+        split.is_far = schedule.is_far
         split.revisits = not variant.elementwise and spec.batch > 1 and spec.size <= spec.entries
     else:
         variant = variant._replace(looks_ahead=schedule.looks_ahead)
