@@ -254,3 +254,12 @@ def test_heads_that_are_joined_into_one_row(rng, heads, width, dtype, options):
     plain = NUMPY.check(kf.aggregate, src, index, **options)
     for other in (kf.group(index), kf.group(index, 40_000)):
         assert np.array_equal(reference.bits(kf.aggregate(src, other, **options)[:10]), reference.bits(plain))
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_heads_give_the_same_bits_whatever_the_size(rng, dim):
+    shapes = (300, 4, 8), (300, 4, 1)
+    src, weights = (np.moveaxis(draw(rng, shape, "float32"), 0, dim) for shape in shapes)
+    index = np.zeros(300, int)
+    one, two = (NUMPY.check(kf.aggregate, src, index, size=size, dim=dim, weights=weights) for size in (1, 2))
+    assert np.array_equal(reference.bits(one), reference.bits(two.take([0], dim)))

@@ -64,6 +64,7 @@ def scatter(lib: Library, problem: Scatter, out: Array, arg: Array, zeroed: bool
         omit_nan=problem.omit_nan and lib.dtype_of(out).inexact,
         return_arg=problem.return_arg,
         exact=arg is not None and not problem.return_arg,
+        dim_leads=all(axis > problem.dim for axis in axes.batch + axes.column),
         zeroed=zeroed,
         ddof=_ddof(problem),
         q=problem.parameter if problem.parameter and REDUCTIONS[reduce].ranks else 0,

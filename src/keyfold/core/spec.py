@@ -111,6 +111,7 @@ class Spec:
     fills: tuple[int, ...] = ()  # the bits of each statistic's
     reverse: bool = False  # a running sum starts at the last entry
     formula: str = ""  # a key of `softmax.FORMULAS`
+    dim_leads: bool = False  # the batch and the columns lie behind it; no stride tells that if `size` is 1
     zeroed: bool = False  # `out` arrives full of zeros, which is the fill
     measures: bool = False  # `size` is a guess: find the extent of the index too
 

@@ -65,7 +65,7 @@ def _with_heads_joined(spec: Spec) -> Spec | None:
             return None
     heads = spec.batch & -spec.batch
     joined = replace(spec, batch=spec.batch // heads, width=width * heads)
-    if heads == 1 or width & width - 1 or not sums_in_single(joined):
+    if heads == 1 or width & width - 1 or not spec.dim_leads or not sums_in_single(joined):
         return None
     joined = replace(joined, weights=weights._replace(column=weights.batch))
     return with_operands(
