@@ -275,8 +275,9 @@ def merged(solve: Solver, like: Scatter, states: Sequence[State]) -> State:
 
 
 def _with_pairs(solve: Solver, state: State, held: list[Array]) -> State:
-    total = pairs.summed(solve, _stacked(pairs.parts_of(held), "sum")) if len(held) > 1 else held
-    if total is not None:
+    if len(held) == 1:
+        return state | {"pair": held[0]}
+    if (total := pairs.summed(solve, _stacked(pairs.parts_of(held), "sum"))) is not None:
         return state | {"pair": total[0]}
     empty = library(held[0]).full(held[0], held[0].shape, 0, COMPLEX128)
     return _with_digits(state, held) | {"pair": empty}

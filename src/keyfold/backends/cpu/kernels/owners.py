@@ -46,6 +46,7 @@ GROUP = 8  # entries for each prefetch
 FEW_OWNERS = 3  # whose counters would wait for each other longer than a pass for each takes
 MOST_RANGES, FACTOR_BITS = 1024, 22  # among so few ranges of keys, multiplying by the factor divides exactly
 HEAD_WORDS = 3  # of a record, beside one for each owner
+ENDS = 16  # the byte of a record at which those start
 new_stint = stack_words(STINT)
 _get, _put, _card = integer_reader("cards"), integer_writer("cards"), integer_reader("keys")
 
@@ -137,12 +138,12 @@ def _pick_for_each(job: Job, cursor: Cursor, record: int, count: int) -> None:
                 card = cards[group + turn]
                 _put(job, to, place * job.variant.step, card)
                 place += within(card - owner * share, share)
-        words_at(record + 16)[owner] = place
+        words_at(record + ENDS)[owner] = place
 
 
 @inline
 def _sort(job: Job, cursor: Cursor, room: int, record: int, count: int) -> None:
-    cards, owners, ends, total = words_at(cursor.keys), words_at(room), words_at(record + 16), 0
+    cards, owners, ends, total = words_at(cursor.keys), words_at(room), words_at(record + ENDS), 0
     coming, to = _next_stint(job.reader.values, cursor), record + job.deal.cards
     for i in range(count + GROUP - 1 & -GROUP):  # one owner more takes the dropped entries
         owner = (cards[i] >> job.deal.shift + STINT_BITS) * job.deal.factor >> FACTOR_BITS
@@ -213,7 +214,7 @@ def pick_owned(job: Job, cursor: Cursor, record: int, later: int) -> int:
     step, low, apart = job.variant.step, cursor.low, job.deal.bytes
     keys, picked = words_at(cursor.keys), words_at(cursor.picked)
     prefetch(record + 6 * apart)
-    prefetch(record + 6 * apart + 16 + 8 * cursor.owner)
+    prefetch(record + 6 * apart + ENDS + 8 * cursor.owner)
     ahead = min(2, later)
     start, stop = _bounds(cursor, record + ahead * apart)
     prefetch_bytes(record + ahead * apart + job.deal.cards, start, stop, step)
@@ -230,5 +231,5 @@ def pick_owned(job: Job, cursor: Cursor, record: int, later: int) -> int:
 
 @shared
 def _bounds(cursor: Cursor, record: int) -> tuple[int, int]:
-    ends = words_at(record + 8 + 8 * cursor.owner)
-    return ends[0], ends[1]
+    ends = words_at(record + ENDS)
+    return ends[cursor.owner - 1], ends[cursor.owner]
