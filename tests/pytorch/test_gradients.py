@@ -1,5 +1,6 @@
 """Derivatives of every operator, against finite differences and against one another."""
 
+import numpy as np
 import pytest
 import torch
 from calls import CALLS, GATHER, GRID, INDEX, PADDED, named, some, with_gradients
@@ -208,3 +209,29 @@ def test_the_fused_gradient_shares_ties_as_the_termwise_one(monkeypatch, how, dt
     assert not calls
     assert_close(torch.autograd.grad(out, src, incoming)[0], plain.detach())
     assert len(calls) == (form != "NaN")
+
+
+@pytest.mark.parametrize(
+    ("edges", "nodes", "row", "dtype", "reduce"),
+    [
+        (3000, 40, (37,), torch.float32, "amax"),
+        (3000, 40, (16,), torch.bfloat16, "amin"),
+        (3000, 300, (), torch.float64, "amax"),
+        (9, 900, (4, 4), torch.float32, "amin"),
+        (1, 1, (16,), torch.float32, "amax"),
+        (0, 5, (16,), torch.float32, "amax"),
+    ],
+)
+def test_ties_among_gathered_rows_share_as_stored_terms_do(rng, dtype, edges, nodes, row, reduce):
+    index, gather = (torch.from_numpy(rng.integers(nodes, size=edges) ** 2 // nodes) for _ in range(2))
+    values = rng.choice([-np.inf, -1, 0, 2, 3, np.inf], (nodes, *row))
+    src = torch.from_numpy(values).to(dtype).requires_grad_()
+    incoming = torch.from_numpy(rng.normal(size=(nodes + 2, *row))).to(dtype)
+    wide = src.detach().double().requires_grad_()
+    for seed in (incoming, incoming[:1].expand_as(incoming)):
+        stored = kf.aggregate(wide[gather], index, reduce, size=nodes + 2)
+        (expected,) = torch.autograd.grad(stored, wide, seed.double())
+        for keys in ((index, gather), (kf.group(index, nodes), kf.group(gather))) * 2:
+            out = kf.aggregate(src, keys[0], reduce, size=nodes + 2, gather=keys[1])
+            (found,) = torch.autograd.grad(out, src, seed)
+            torch.testing.assert_close(found, expected.to(dtype), rtol=2 * torch.finfo(dtype).eps, atol=1e-4)

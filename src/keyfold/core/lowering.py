@@ -34,7 +34,7 @@ def scatter(lib: Library, problem: Scatter, out: Array, arg: Array, zeroed: bool
     index, gather, target, weights = problem.index, problem.gather, problem.target, problem.weights
     groups = index.values if isinstance(index.values, Groups) else None
     fresh, indices = type(target) is Fresh, () if groups else (index.values,)
-    base, fill = (None, _constant(target.fill)) if fresh else (target, 0)
+    base, fill = (problem.beside, _constant(target.fill)) if fresh else (target, 0)
     arrays = out, problem.src, held_array(index), base, weights
     axes = merge_axes(problem.dim, *(lib.layout(each) for each in arrays if each is not None))
     order = None if groups is None or groups._order is None else lib.dtype_of(groups._order)
@@ -69,6 +69,10 @@ def scatter(lib: Library, problem: Scatter, out: Array, arg: Array, zeroed: bool
         ddof=_ddof(problem),
         q=problem.parameter if problem.parameter and REDUCTIONS[reduce].ranks else 0,
     )
+    if problem.beside is not None:
+        is_first = spec.out.dtype.kind == "c"
+        pair = spec.out.dtype if is_first else lib.dtype_of(problem.src)
+        spec = replace(spec, term=pair, formula="shares" if is_first else "claims")
     if problem.unrounded:
         spec = replace(spec, term=FLOAT64)
     buffers = Buffers(lib, indices, out, problem.src, base, weights, arg, rows)

@@ -76,6 +76,7 @@ class Scatter:
     omit_nan: bool = False  # only for a `Fresh` target; an output left with no term is empty
     return_arg: bool = False  # only for a `Fresh` target, where one term wins; see also `KEEPS_EXPONENTS`
     parameter: float | None = None  # the `ddof` of a variance, or the `q` of a quantile
+    beside: Array = None  # only for a tally on the CPU, of the target's shape; see `torch/ties.py`
     unrounded: bool = False  # see `KEEPS_PAIRS`
 
 

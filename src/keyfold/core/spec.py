@@ -110,7 +110,7 @@ class Spec:
     statistics: tuple[Statistic, ...] = ()
     fills: tuple[int, ...] = ()  # the bits of each statistic's
     reverse: bool = False  # a running sum starts at the last entry
-    formula: str = ""  # a key of `softmax.FORMULAS`
+    formula: str = ""  # a key of `softmax.FORMULAS`; or what finishes a tally, by `base`, which is not old
     dim_leads: bool = False  # the batch and the columns lie behind it; no stride tells that if `size` is 1
     zeroed: bool = False  # `out` arrives full of zeros, which is the fill
     measures: bool = False  # `size` is a guess: find the extent of the index too

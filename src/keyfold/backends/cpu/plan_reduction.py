@@ -77,6 +77,8 @@ def _valid_strategies(spec: Spec) -> set[str]:
     facts = REDUCTIONS[spec.reduce]
     if facts.overwrites or 0 in (spec.batch, spec.entries, spec.width, spec.size, spec.rows):
         return {"direct"}
+    if spec.formula:
+        return {"runs"}
     valid = {"table", "slices", "hash"} if not is_sparse(spec) or spec.size < 1 << 16 else {"hash"}
     in_target = facts.is_own_state and not (needs_hits(spec.reduce, spec.include_self) or spec.omit_nan)
     loses_nothing = spec.out.dtype is accumulator_type(spec.reduce, spec.term) and not (
@@ -125,6 +127,8 @@ def _has_cheap_runs(spec: Spec) -> bool:
 
 
 def _choose(spec: Spec, valid: set[str]) -> tuple[str, str]:
+    if valid == {"runs"}:
+        return "runs", "each output is finished by a formula, which only this strategy applies"
     if valid == {"direct"} or (spec.entries == 1 and not sums_in_single(spec)):
         return "direct", "no output has terms to combine, so each is written as it comes"
     row_bytes, sparse, narrow = _row_bytes(spec), is_sparse(spec), tuning.NARROW_ROW_BYTES

@@ -123,6 +123,8 @@ class Emitter:
             term = converted([self.constant(1, variant.term.real)], variant.term)
         else:
             term = converted(self.read("src", batch, row, column, active), variant.term)
+        if variant.formula == "shares":
+            term[1] = term[1].alike(1)
         if variant.weights is not None:
             weight = self.read("weights", batch, entry, column, active)
             term = converted(term, self.reducer.dtype) if self.reducer.rounds else term
@@ -152,6 +154,10 @@ class Emitter:
     def write(self, state: State, hits: Vector, out: Vector, base: Vector, active: Vector) -> None:
         variant, reducer = self.variant, self.reducer
         assert variant.out and variant.base
+        if variant.formula:
+            return self._write_by_formula(
+                state, self.span("out", out, active), self.span("base", base, active)
+            )
         # With the old value a short total could overflow, or be rounded, before it is divided.
         divides, is_flagged = REDUCTIONS[variant.reduce].divides, self.short and variant.is_flagged
         rounds_once = is_flagged and variant.out.dtype.digits >= reducer.dtype.digits
@@ -206,6 +212,13 @@ class Emitter:
             offset, stride = ((each << 3 >> shift).value for each in (out, self.field("out.column")))
             span = span._replace(address=self.field("arg").value, offset=offset, stride=stride)
             store(self.builder, Access(INT64, variant.out.step), span, [state[-1].view(INT64)])
+
+    def _write_by_formula(self, state: State, out: Span, base: Span) -> None:
+        variant = self.variant
+        assert variant.out and variant.base
+        (beside,) = converted(load(self.builder, variant.base, base), variant.term.real)
+        result = getattr(self.reducer, variant.formula)(converted(state, variant.term), beside)
+        store(self.builder, variant.out, out, converted(result, variant.out.dtype))
 
 
 def _is_nan(x: Vector) -> Vector:

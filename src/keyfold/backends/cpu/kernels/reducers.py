@@ -200,6 +200,15 @@ class Tally(Reducer):
         rises, falls = b[0] > a[0], b[0] < a[0]
         return [rises.choose(b[0], a[0]), rises.choose(0, a[1]) + falls.choose(0, b[1])]
 
+    @staticmethod
+    def shares(state: State, grad: Vector) -> Number:
+        """Of real terms, which each count 1."""
+        return [state[0] * -1, grad / state[1]]
+
+    @staticmethod
+    def claims(state: State, row: Vector) -> Number:
+        return [state[0].equals(row * -1).choose(state[1], 0)]
+
 
 class Variance(Reducer):
     """Its planes are the `moments`."""

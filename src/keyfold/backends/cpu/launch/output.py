@@ -43,6 +43,7 @@ def terms_variant(spec: Spec, lanes: int, ragged: bool, counter: Any) -> Variant
         omits_nan=spec.omit_nan,
         with_position=spec.return_arg,
         exact=spec.exact,
+        formula=spec.formula,
         src=spec.src and access(spec.src),
         weights=spec.weights and access(spec.weights),
         gather=spec.gather and Access(spec.gather.operand.dtype, "any", spec.gather.operand.swapped),
@@ -65,9 +66,12 @@ class Output:
     def __init__(self, call: Run, spec: Spec, at: Addresses, visits_all: bool) -> None:
         self._spec, self._at, self._rehearses = spec, at, call.rehearses
         self.out, self.base = spec.out, spec.base or Operand(spec.out.dtype)
-        if not (visits_all or spec.in_place):
+        shape = spec.batch, spec.size, spec.width
+        if spec.formula and not visits_all:
+            copy(call, self.out, at.out, Operand(spec.out.dtype), call.constants([0, 0]), shape)
+        elif not (visits_all or spec.in_place):
             if not spec.zeroed:
-                copy(call, self.out, at.out, self.base, at.base, (spec.batch, spec.size, spec.width))
+                copy(call, self.out, at.out, self.base, at.base, shape)
             self.base, self._at = spec.out, at._replace(base=at.out)
 
     def along_keys(self) -> None:
@@ -81,6 +85,7 @@ class Output:
             base=access(self.base),
             includes_self=self._spec.include_self,
             ddof=self._spec.ddof,
+            formula=self._spec.formula,
             rehearses=self._rehearses,
         )
 
