@@ -235,3 +235,20 @@ def test_ties_among_gathered_rows_share_as_stored_terms_do(rng, dtype, edges, no
             out = kf.aggregate(src, keys[0], reduce, size=nodes + 2, gather=keys[1])
             (found,) = torch.autograd.grad(out, src, seed)
             torch.testing.assert_close(found, expected.to(dtype), rtol=2 * torch.finfo(dtype).eps, atol=1e-4)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize(("reduce", "dtype"), [("var", torch.float32), ("std", torch.bfloat16)])
+def test_deviations_of_gathered_rows_have_the_gradient_of_stored_terms(rng, reduce, dtype, padded):
+    index, gather = (torch.from_numpy(rng.integers(-padded, 30, 200)) for _ in range(2))
+    src = torch.from_numpy(rng.normal(100, 4, (30, 5))).to(dtype).requires_grad_()
+    incoming, wide = (
+        torch.from_numpy(rng.normal(size=(32, 5))).to(dtype),
+        src.detach().double().requires_grad_(),
+    )
+    options, kept = {"size": 32, "ddof": 1, "ignore_index": -1, "fill": 0}, gather >= 0
+    stored = kf.aggregate(wide[gather[kept]], index[kept], reduce, **options)
+    (expected,) = torch.autograd.grad(stored, wide, incoming.double())
+    out = kf.aggregate(src, index, reduce, gather=gather, invalid="skip", **options)
+    (found,) = torch.autograd.grad(out, src, incoming)
+    torch.testing.assert_close(found, expected.to(dtype), rtol=2 * torch.finfo(dtype).eps, atol=1e-4)

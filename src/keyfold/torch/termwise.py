@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from keyfold.arrays import tensors
 from keyfold.arrays.layout import replace_axis
 from keyfold.core import statistics
-from keyfold.core.problem import Index, Scatter, own_index
+from keyfold.core.problem import Index, Scatter, keys_of, own_index
 from keyfold.core.reductions import REDUCTIONS, term_type
 from keyfold.torch import linear, scans, steps, ties
 from keyfold.torch.steps import fit, reduce, take, total, widen
@@ -39,13 +39,6 @@ def pull(problem: Scatter, arg: Any, grad: Tensor, needs: Sequence[bool]) -> tup
     """The gradients of the target (as if included), the source and the weights."""
     if arg is None and ties.can_pull(problem, grad):
         return None, ties.pull(problem, grad), None
-    is_plain = problem.weights is None and not (
-        problem.gather or problem.omit_nan or problem.index.is_elementwise
-    )
-    is_final = not (torch.is_grad_enabled() or tensors.is_traced([problem.src, grad], gradients=False))
-    is_quick = REDUCTIONS[problem.reduce].deviates and is_plain and is_final and grad.is_cpu
-    if is_quick and (found := _pull_plain_deviations(problem, grad)) is not None:
-        return None, found, None
 
     def join(parts: list[Any], axis: int) -> tuple[Any, ...]:
         _, src, weights = zip(*parts, strict=True)  # only a `Fresh` target is split
@@ -93,6 +86,8 @@ def _by_blocks(function: Callable[..., Any], join: Callable[..., Any], problem: 
 
 
 def _pull(problem: Scatter, arg: Any, grad: Tensor, needs: Sequence[bool]) -> tuple[Any, ...]:
+    if _has_plain_deviations(problem, grad) and (found := _pull_plain_deviations(problem, grad)) is not None:
+        return None, found, None
     dim, dtype = problem.dim, problem.src.dtype
     problem = _in_term_type(problem)
     rows, weights = take(problem.src, dim, problem.gather), problem.weights
@@ -249,9 +244,23 @@ def _deviations_divisor(problem: Scatter, count: Tensor) -> tuple[Tensor, Tensor
     return divisor, (freedom > 0) & (divisor != 0)
 
 
+def _has_plain_deviations(problem: Scatter, grad: Tensor) -> bool:
+    if not (REDUCTIONS[problem.reduce].deviates and grad.is_cpu) or torch.is_grad_enabled():
+        return False
+    if problem.weights is not None or problem.omit_nan or problem.index.is_elementwise:
+        return False
+    if tensors.is_traced([problem.src, grad], gradients=False):
+        return False
+    return not (problem.gather and (keys_of(problem.gather) < 0).any())  # it is grouped, so -1 is dropped
+
+
 def _pull_plain_deviations(problem: Scatter, grad: Tensor) -> Tensor | None:
     """In the terms' own type and mostly in place, if all is well in range. It cannot be differentiated."""
     dtype, problem = problem.src.dtype, _in_term_type(problem)
+    if gather := problem.gather:
+        stored = replace(problem, src=take(problem.src, problem.dim, gather), gather=None)
+        slopes = _pull_plain_deviations(stored, grad)
+        return None if slopes is None else fit(reduce(slopes, problem.dim, gather), dtype)
     dim, index, means = problem.dim, problem.index, _again(problem, "mean")
     divisor, has_slope = _deviations_divisor(problem, steps.count_terms(problem))
     divisor = torch.where(has_slope, divisor, 1)

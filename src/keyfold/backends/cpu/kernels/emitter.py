@@ -155,9 +155,8 @@ class Emitter:
         variant, reducer = self.variant, self.reducer
         assert variant.out and variant.base
         if variant.formula:
-            return self._write_by_formula(
-                state, self.span("out", out, active), self.span("base", base, active)
-            )
+            spans = self.span("out", out, active), self.span("base", base, active)
+            return self._write_by_formula(state, *spans)
         # With the old value a short total could overflow, or be rounded, before it is divided.
         divides, is_flagged = REDUCTIONS[variant.reduce].divides, self.short and variant.is_flagged
         rounds_once = is_flagged and variant.out.dtype.digits >= reducer.dtype.digits
