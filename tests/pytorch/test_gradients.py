@@ -252,3 +252,12 @@ def test_deviations_of_gathered_rows_have_the_gradient_of_stored_terms(rng, redu
     out = kf.aggregate(src, index, reduce, gather=gather, invalid="skip", **options)
     (found,) = torch.autograd.grad(out, src, incoming)
     torch.testing.assert_close(found, expected.to(dtype), rtol=2 * torch.finfo(dtype).eps, atol=1e-4)
+
+
+@pytest.mark.parametrize("gather", [None, torch.arange(2)])
+@pytest.mark.parametrize(("scale", "incoming"), [(1e-15, 1e25), (1e15, 1e-30)])
+def test_the_gradient_of_std_does_not_depend_on_the_scale_of_its_terms(gather, scale, incoming):
+    src = torch.tensor([scale, 5 * scale], requires_grad=True)
+    out = kf.aggregate(src, torch.tensor([0, 0]), "std", gather=gather)
+    (found,) = torch.autograd.grad(out, src, torch.tensor([incoming]))
+    torch.testing.assert_close(found, torch.tensor([-0.5, 0.5]) * incoming, rtol=1e-6, atol=0)

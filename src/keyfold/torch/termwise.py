@@ -266,10 +266,15 @@ def _pull_plain_deviations(problem: Scatter, grad: Tensor) -> Tensor | None:
     divisor = torch.where(has_slope, divisor, 1)
     if steps.possibly(~((means.abs() < _SAFE) & (divisor < _SAFE) & (divisor > 1 / _SAFE))):
         return None
+    scales = widen(grad) / divisor
+    if REDUCTIONS[problem.reduce].takes_root:  # the deviations may bring a scale back into range
+        sizes = scales.abs()
+        if steps.possibly(((sizes < torch.finfo(sizes.dtype).tiny) & (grad != 0)) | (sizes == math.inf)):
+            return None
     deviations = take(means, dim, index)
     torch.sub(problem.src, deviations, out=deviations)
     deviations -= take(reduce(deviations, dim, index, "mean"), dim, index)
-    return linear.transposed(_times(widen(grad) / divisor, has_slope), dim, index, None, deviations, dtype)
+    return linear.transposed(_times(scales, has_slope), dim, index, None, deviations, dtype)
 
 
 def _neighbours(problem: Scatter, rows: Tensor, live: Tensor) -> Slopes:
