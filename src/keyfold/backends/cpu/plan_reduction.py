@@ -114,7 +114,7 @@ def _table_bytes(spec: Spec) -> int:
 def _has_cheap_runs(spec: Spec) -> bool:
     """Whether reading rows in the order of their groups beats streaming them into a table."""
     row_bytes, far = _row_bytes(spec), tuning.FAR_CACHE_BYTES
-    if row_bytes > tuning.NARROW_ROW_BYTES:
+    if row_bytes > tuning.NARROW_ROW_BYTES or (spec.width > 1 and _table_bytes(spec) > tuning.CROWDED_BYTES):
         return True
     # Out of order, a narrow row costs a whole cache line, unless the lines are in a cache already.
     if row_bytes < 16 or (row_bytes < tuning.NARROW_ROW_BYTES and row_bytes * spec.rows > far):
@@ -123,7 +123,7 @@ def _has_cheap_runs(spec: Spec) -> bool:
         return True
     if 2 * row_bytes * spec.rows <= far:
         return _table_bytes(spec) > tuning.FIRST_CACHE_BYTES
-    return _table_bytes(spec) > (tuning.NEAR_CACHE_BYTES if REDUCTIONS[spec.reduce].deviates else far)
+    return REDUCTIONS[spec.reduce].deviates and _table_bytes(spec) > tuning.NEAR_CACHE_BYTES
 
 
 def _choose(spec: Spec, valid: set[str]) -> tuple[str, str]:
@@ -196,7 +196,7 @@ def _plan_table(spec: Spec, threads: int, strategy: str, reason: str) -> Plan:
     # Only the shortest loop, a plain sum's, overlaps its misses in the last cache by itself.
     is_plain_sum = spec.reduce == "sum" and spec.include_self and not (spec.exact or spec.omit_nan)
     in_use = slots * slot_bytes * least(threads, independent * slices)
-    is_far = looks_ahead and (not is_plain_sum or 4 * in_use > 3 * tuning.FAR_CACHE_BYTES)
+    is_far = looks_ahead and (not is_plain_sum or in_use > tuning.CROWDED_BYTES)
     schedule = Schedule(threads, slices, owners, tile, lanes, 1, transposed, looks_ahead, is_far)
     return Plan(spec, strategy, Order(fixed, 0, replicates), schedule, tuple(reasons))
 

@@ -16,6 +16,8 @@ FIRST_CACHE_BYTES = 32 << 10
 NEAR_CACHE_BYTES = 1 << 20
 # What a last cache may be taken to hold. It is a constant because strategies, and so bits, depend on it.
 FAR_CACHE_BYTES = 16 << 20
+# Tables of this size start to lose their lines in the last cache to the input that streams past.
+CROWDED_BYTES = 12 << 20
 # Rows are asked for this far ahead: what memory delivers to a core in the time of a few misses.
 LOOKAHEAD_BYTES = 8 << 10
 # The rows of so small a source are in some cache, and asking for them costs more than waiting.
