@@ -67,7 +67,7 @@ def _scatter(call: Run, plan: Plan, buffers: Buffers) -> None:
         table.reduce(call, plan, buffers)
         return None
     at, found = addresses_of(call, spec, buffers), found or sort.sorted_runs(call, plan, buffers)
-    if plan.schedule.sorts_gather and found.order:
+    if spec.gather and found.order:
         plan, at, found = segmented.in_order(call, plan, at, found)
     return (blocked if plan.schedule.block_width else segmented).reduce_at(call, plan, at, found)
 

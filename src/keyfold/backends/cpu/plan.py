@@ -35,8 +35,7 @@ class Schedule:
     transposed: bool = False  # the batch and column axes change places
     looks_ahead: bool = False  # slots are prefetched
     is_far: bool = False  # the tables that are in use at one time may not stay in the last cache
-    sorts_gather: bool = False  # it is first copied into the order of the runs
-    sorts_weights: bool = False  # so are they
+    sorts_weights: bool = False  # they are first copied into the order of the runs, as `gather` always is
     block_width: int = 0  # if gathered rows are reduced a block of columns at a time
 
 

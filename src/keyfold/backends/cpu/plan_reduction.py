@@ -43,11 +43,10 @@ def reduction(spec: Spec) -> Plan:
     valid = _valid_strategies(spec)
     if forced and forced not in valid:
         raise Inapplicable(forced)
+    threads = threads_for(_moved_bytes(spec), thread_count(spec.device))
     if "runs" in valid and forced in (None, "runs") and (joined := _with_heads_joined(spec)):
-        threads = threads_for(_moved_bytes(spec), thread_count(spec.device))
         return _plan_runs(joined, threads, "narrow heads are joined into wide rows", int(spec.width))
     strategy, reason = (forced, _FORCED) if forced else _choose(spec, valid)
-    threads = threads_for(_moved_bytes(spec), thread_count(spec.device))
     return (
         _plan_runs(spec, threads, reason)
         if strategy == "runs"
@@ -217,8 +216,8 @@ def _tile_width(spec: Spec, strategy: str, slot_bytes: int) -> int:
 def _owners(spec: Spec, strategy: str, wanted: int, slot_bytes: int) -> int:
     # Dealing a scalar takes longer than adding it, unless its slot is far beyond the last cache.
     misses_more = is_sparse(spec) or REDUCTIONS[spec.reduce].divides
-    is_far = spec.size * slot_bytes > (1 if misses_more else 4) * tuning.FAR_CACHE_BYTES
-    if spec.width == 1 and wanted < 4 and not is_far:
+    repays_dealing = spec.size * slot_bytes > (1 if misses_more else 4) * tuning.FAR_CACHE_BYTES
+    if spec.width == 1 and wanted < 4 and not repays_dealing:
         return 1
     most = 8 if strategy == "hash" else wanted  # each has a map with room for every entry
     return greatest(least(wanted, most, spec.size), 1)
@@ -289,15 +288,11 @@ def _plan_runs(spec: Spec, threads: int, reason: str, head_width: int = 1) -> Pl
         reasons.append(
             f"rows are gathered often, so {block} columns at a time are copied to stay in the cache"
         )
-    schedule = Schedule(threads, slices, 1, tile, lanes, batches, block_width=block)
-    schedule = replace(schedule, sorts_gather=bool(spec.gather), sorts_weights=_sorts_weights(spec))
-    return Plan(
-        spec,
-        "runs",
-        Order(1, piece_length, False, head_width, sums_in_single(spec)),
-        schedule,
-        tuple(reasons),
+    schedule = Schedule(
+        threads, slices, 1, tile, lanes, batches, sorts_weights=_sorts_weights(spec), block_width=block
     )
+    order = Order(1, piece_length, head_width=head_width, single=sums_in_single(spec))
+    return Plan(spec, "runs", order, schedule, tuple(reasons))
 
 
 def _is_by_entry(spec: Spec) -> bool:
@@ -309,8 +304,8 @@ def _sorts_weights(spec: Spec) -> bool:
     """Beside narrow rows that would take as long as the sum, which can read a few from a cache in passing."""
     if not (spec.weights and _is_by_entry(spec)):
         return False
-    is_far = 4 * spec.entries * spec.weights.dtype.itemsize > tuning.FAR_CACHE_BYTES
-    return spec.batch > 1 or _row_bytes(spec) > tuning.NARROW_ROW_BYTES or is_far
+    are_many = 4 * spec.entries * spec.weights.dtype.itemsize > tuning.FAR_CACHE_BYTES
+    return spec.batch > 1 or _row_bytes(spec) > tuning.NARROW_ROW_BYTES or are_many
 
 
 def _block_width(spec: Spec, itemsize: int) -> int:

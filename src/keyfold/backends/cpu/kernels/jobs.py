@@ -106,7 +106,6 @@ class Variant(NamedTuple):
     knows_hits: bool = False  # the kernel tells `write` how many terms there were
     order: Access | None = None  # the entry at each sorted position
     gather: Access | None = None
-    gather_is_sorted: bool = False  # it is read by position, not by entry
     lists_keys: bool = False  # only some outputs have a run, and `runs.outputs` says which
     elementwise: bool = False  # each column has keys of its own
     wide: bool = False  # a row is more than one vector

@@ -195,7 +195,8 @@ def _add_all(
 @inline
 def _add(job: Job, batch: int, position: int, column: int, right: int, state: Any) -> Any:
     entry = _entry(job, position)
-    row = _row(job, position if job.variant.gather_is_sorted else entry)
+    # `gather` has been copied into the order of the runs.
+    row = clamp(_gathered(job, position), job.rows - 1) if job.variant.gathers else entry
     return add_term(job, batch, entry, row, column, right - column, state)
 
 
@@ -266,27 +267,19 @@ def _entry(job: Job, position: int) -> int:
 
 
 @inline
-def _row(job: Job, entry: int) -> int:
-    if not job.variant.gathers:
-        return entry
-    return clamp(_gathered(job, entry), job.rows - 1)
-
-
-@inline
-def _gathered(job: Job, entry: int) -> int:
+def _gathered(job: Job, position: int) -> int:
     return _gather(
-        job, job.gather.values.address, entry * (job.variant.gather_bytes or job.gather.values.entry)
+        job, job.gather.values.address, position * (job.variant.gather_bytes or job.gather.values.entry)
     )
 
 
 @inline
 def _prefetch_term(job: Job, batch: int, position: int, column: int, right: int, asks: int) -> None:
-    """Ask for the same columns of a later row, and for what will be needed to find the row after that."""
+    """Ask for the same columns of a later row, and for the weight of the row after that."""
     variant = job.variant
     runs = job.runs
-    row = position + runs.lookahead if variant.gather_is_sorted else _entry(job, position + runs.lookahead)
-    if variant.gathers:
-        row = _gathered(job, row)
+    later = position + runs.lookahead
+    row = _gathered(job, later) if variant.gathers else _entry(job, later)
     address = job.src.address + batch * job.src.batch + row * job.src.entry + column * job.src.column
     _prefetch_even_lines(job, address)
     if asks == ASKS_MEMORY or not variant.src_bytes:
@@ -295,13 +288,9 @@ def _prefetch_term(job: Job, batch: int, position: int, column: int, right: int,
         straddles = (job.src.address | job.src.entry) & LINE - 1
         if not variant.src_bytes or ((variant.ordered or variant.gathers) and straddles):
             prefetch(address + (right - column - 1) * job.src.column)
-    is_far = asks == ASKS_MEMORY or variant.weights_bytes > 0
-    if is_far and variant.ordered and (variant.gathers or variant.weighted):
-        entry = _order(job, runs.order, (position + 2 * runs.lookahead) * variant.order_bytes)
-        if variant.gathers and not variant.gather_is_sorted:
-            prefetch(job.gather.values.address + entry * job.gather.values.entry)
-        if variant.weighted:
-            prefetch(job.weights.address + batch * job.weights.batch + entry * job.weights.entry)
+    if variant.ordered and variant.weighted and (asks == ASKS_MEMORY or variant.weights_bytes > 0):
+        entry = _order(job, runs.order, (later + runs.lookahead) * variant.order_bytes)
+        prefetch(job.weights.address + batch * job.weights.batch + entry * job.weights.entry)
 
 
 def find_longest_run(job: Job, task: int, worker: int) -> int:

@@ -64,7 +64,6 @@ def _attempt(call: Run, plan: Plan, at: Addresses, found: Found, redoes: bool) -
         # The processor's own prefetcher keeps up with short rows in order, at no cost for each.
         looks_ahead=bool(found.order or spec.gather) or abs(spec.src.entry) > 32,
         gather=spec.gather and reading(spec.gather).values,
-        gather_is_sorted=bool(found.order and plan.schedule.sorts_gather),
     )
     if terms.weights:
         terms = terms._replace(weights=terms.weights._replace(period=plan.order.head_width))

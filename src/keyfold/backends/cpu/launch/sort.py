@@ -39,7 +39,7 @@ def known_runs(call: Run, plan: Plan, buffers: Buffers) -> Found | None:
     if not spec.groups:
         return _scanned(call, spec, lib.address(buffers.indices[0]))
     order, rows = spec.groups.order, 0
-    if order and spec.gather_is_groups and plan.schedule.sorts_gather:
+    if order and spec.gather_is_groups:
         rows = lib.address(lib.step(_sorted_rows, buffers.groups, buffers.gather_groups, buffers.gather))
     return Found(runs_of_groups(spec, buffers), order, spec.groups.count == spec.size, rows)
 
